@@ -1,0 +1,1 @@
+"""The one door that every byte goes through, and the collectives built on it."""

@@ -1,0 +1,117 @@
+"""What this rank is doing and whom it waits for: the raw material of a failure report."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Literal, NamedTuple
+
+import torch
+
+from dpcourse.errors import PeerLost
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<frozen ")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+class CallSite(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+def is_users(file: str) -> bool:
+    """Whether a source file belongs to the user, and not to us, torch or Python."""
+    standard = file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
+    return not standard and not file.startswith(_LIBRARIES)
+
+
+class _ThreadContext(threading.local):
+    submitted_at: CallSite | None = None  # a queued job's own stack may hold no line of the user's
+
+
+thread_context = _ThreadContext()
+
+
+def call_site() -> CallSite | None:
+    """The innermost line of the user's code that led here."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_users(frame.f_code.co_filename):
+            return CallSite(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return thread_context.submitted_at
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A collective or a bare exchange. All ranks here are ranks of the whole world."""
+
+    name: str
+    detail: str  # size, dtype and unit
+    members: tuple[int, ...]
+    number: int | None  # a collective's place in its group's sequence; None for an exchange
+    site: CallSite | None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.detail}".strip()
+
+
+class Need(NamedTuple):
+    """Something that a peer must do before this rank can go on."""
+
+    peer: int
+    to: Literal["send", "receive"]
+    header: int | None = None  # which of the pair's headers, counted from 1; None for payload
+
+
+@dataclass
+class Activity:
+    """Written by the one thread that communicates; read at any time by a supervisor's thread."""
+
+    operation: Operation | None = None
+    needs: tuple[Need, ...] = ()
+    waiting_since: float | None = None
+    last_finished: Operation | None = None
+    failure: BaseException | None = None  # set with `operation` and `needs` left as they were
+    # Headers posted, by peer. A `Need` beyond the peer's own count cannot be met until it moves.
+    headers_sent: Counter[int] = field(default_factory=Counter)
+    headers_asked: Counter[int] = field(default_factory=Counter)
+
+    @contextmanager
+    def doing(self, operation: Operation) -> Iterator[None]:
+        self.operation, self.needs, self.failure = operation, (), None
+        try:
+            yield
+        except BaseException as error:
+            self.failure = error
+            raise
+        self.operation, self.last_finished = None, operation
+
+    @contextmanager
+    def waiting(self, needs: tuple[Need, ...]) -> Iterator[None]:
+        """Wrap the backend's calls, so that its errors name the operation and the user's line."""
+        started = time.monotonic()
+        self.needs, self.waiting_since = needs, started
+        try:
+            yield
+        except RuntimeError as error:
+            peers = ", ".join(map(str, sorted({need.peer for need in needs})))
+            site = self.operation and self.operation.site
+            cause = "timed out" if "timed out" in str(error).lower() else "failed"
+            raise PeerLost(
+                f"{self.operation} at {site or 'an unknown line'} {cause} after "
+                f"{time.monotonic() - started:.1f} s of waiting for rank {peers}"
+            ) from error
+        self.needs, self.waiting_since = (), None

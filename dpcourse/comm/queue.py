@@ -1,0 +1,174 @@
+"""Communication that runs beside compute, in the order it was submitted.
+
+A process has one queue for all its groups, and a direct call waits for the queue to empty. So
+ranks that run the same program issue in the same order, which NCCL demands.
+"""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from dpcourse.comm import probes
+from dpcourse.comm.activity import call_site, thread_context
+
+T = TypeVar("T")
+
+
+class Handle(Generic[T]):
+    """A submitted job. Leave its buffers alone until `wait` has returned."""
+
+    def __init__(self, finish: Callable[[], T], device: torch.device) -> None:
+        self._finish: Callable[[], T] | None = finish
+        self._device = device
+
+    def wait(self) -> T:
+        """Return the job's result, or raise its error. Waiting again is harmless."""
+        if self._finish is not None:
+            with probes.span("wait", self._device, "wait"):
+                self._result = self._finish()
+            self._finish = None  # lets go of the job's buffers
+        return self._result
+
+
+class Job(Generic[T]):
+    """A call, with the thread-local state it needs wherever it runs."""
+
+    def __init__(self, fn: Callable[..., T], args: tuple[Any, ...]) -> None:
+        self.fn, self.args = fn, args
+        self._site = call_site()
+        self._inference = torch.is_inference_mode_enabled()
+
+    def run(self) -> T:
+        thread_context.submitted_at = self._site
+        with torch.inference_mode(self._inference), torch.no_grad():
+            return self.fn(*self.args)
+
+
+class Queue(ABC):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._thread = threading.local()
+
+    @property
+    def in_job(self) -> bool:
+        return getattr(self._thread, "in_job", False)
+
+    def submit(self, fn: Callable[..., T], *args: Any) -> Handle[T]:
+        if self.in_job:  # it could never start before its parent ends
+            result = fn(*args)
+            return Handle(lambda: result, self.device)
+        return Handle(self._start(Job(fn, args)), self.device)
+
+    def drain(self) -> None:
+        """Order whatever the caller does next after everything submitted so far."""
+        if not self.in_job:
+            self._join()
+
+    def _run(self, job: Job[T]) -> T:
+        self._thread.in_job = True
+        try:
+            return job.run()
+        finally:
+            self._thread.in_job = False
+
+    @abstractmethod
+    def _start(self, job: Job[T]) -> Callable[[], T]:
+        """Set `job` going, and return what waits for it. That also keeps its buffers alive."""
+
+    @abstractmethod
+    def _join(self) -> None: ...
+
+
+class ThreadQueue(Queue):
+    """gloo's waits block the host, so on the CPU jobs run on one worker thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._jobs: SimpleQueue[tuple[Job[Any], Future[Any]]] = SimpleQueue()
+        self._worker: threading.Thread | None = None
+        self._idle = threading.Condition()
+        self._unfinished = 0
+        self._failure: BaseException | None = None  # fails later jobs until someone has seen it
+
+    def _start(self, job: Job[T]) -> Callable[[], T]:
+        if self._worker is None:
+            self._worker = threading.Thread(target=self._work, name="dpcourse-comm", daemon=True)
+            self._worker.start()
+        future: Future[T] = Future()
+        with self._idle:
+            self._unfinished += 1
+        self._jobs.put((job, future))
+
+        def finish(_keep_alive: Job[T] = job) -> T:
+            if future.exception() is not None:
+                self._join()
+            return future.result()
+
+        return finish
+
+    def _join(self) -> None:
+        with self._idle:
+            self._idle.wait_for(lambda: self._unfinished == 0)
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def _work(self) -> None:
+        while True:
+            self._serve_next()
+            with self._idle:
+                self._unfinished -= 1
+                self._idle.notify_all()
+
+    def _serve_next(self) -> None:
+        job, future = self._jobs.get()
+        try:
+            if self._failure is not None:
+                raise self._failure
+            with ExitStack() as meters:
+                for context in probes.job_contexts:
+                    meters.enter_context(context())
+                result = self._run(job)
+        except BaseException as error:
+            self._failure = error
+            future.set_exception(error)
+        else:
+            del job  # so that its buffers die with the handle, at a moment the program chose
+            future.set_result(result)
+
+
+class StreamQueue(Queue):
+    """NCCL's waits only order a stream, so on CUDA the caller enqueues jobs on a side stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        # The allocator knows only the stream that made a buffer. A dropped handle must not hand
+        # one back while the side stream still uses it, so the queue holds jobs until they rejoin.
+        self._in_flight: dict[Job[Any], torch.cuda.Event] = {}
+
+    def _start(self, job: Job[T]) -> Callable[[], T]:
+        self._in_flight = {old: end for old, end in self._in_flight.items() if not end.query()}
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._stream):
+            result = self._run(job)
+        done = self._in_flight[job] = self._stream.record_event()
+
+        def finish() -> T:
+            torch.cuda.current_stream(self.device).wait_event(done)
+            self._in_flight.pop(job, None)
+            return result
+
+        return finish
+
+    def _join(self) -> None:
+        torch.cuda.current_stream(self.device).wait_stream(self._stream)
+        self._in_flight.clear()

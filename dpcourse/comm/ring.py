@@ -1,0 +1,106 @@
+"""Reduce-scatter, all-gather and all-reduce around a ring, from sends and receives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dpcourse.comm.communicator import Communicator, communicator, describe
+
+
+class Ring:
+    """Some of a communicator's ranks (all, by default), each sending to the next."""
+
+    def __init__(self, comm: Communicator, members: Sequence[int] | None = None) -> None:
+        members = range(comm.size) if members is None else members
+        self.comm = comm
+        self.size = len(members)
+        self.rank = members.index(comm.rank)
+        self._next = members[(self.rank + 1) % self.size]
+        self._previous = members[self.rank - 1]
+
+    def exchange(self, send: Tensor, recv: Tensor) -> None:
+        self.comm.exchange(send=send, to=self._next, recv=recv, source=self._previous)
+
+    def reduce_scatter(self, chunks: Sequence[Tensor], sums: Sequence[Tensor] = ()) -> Tensor:
+        """Sum chunk r over all ranks onto rank r, and return it. Sends (d-1)/d of the chunks.
+
+        The running sum of chunk i is kept in `sums[i]`, by default the chunk itself.
+        """
+        sums = sums or chunks
+        if self.size == 1:
+            return sums[0].copy_(chunks[0])
+        inbox = torch.empty_like(chunks[0])  # the first chunk is the longest
+        running = chunks[self.rank - 1]
+        for hop in range(self.size - 1):
+            index = (self.rank - hop - 2) % self.size
+            incoming = inbox[: len(chunks[index])]
+            self.exchange(send=running, recv=incoming)
+            running = torch.add(chunks[index], incoming, out=sums[index])
+        return running
+
+    def all_gather(self, chunks: Sequence[Tensor]) -> None:
+        """Fill every chunk r from rank r. Sends (d-1)/d of the chunks."""
+        for hop in range(self.size - 1):
+            self.exchange(send=chunks[self.rank - hop], recv=chunks[self.rank - hop - 1])
+
+    def all_reduce(self, flat: Tensor) -> None:
+        """Sum `flat` over all ranks in place. Sends 2(d-1)/d of it, in 2(d-1) hops."""
+        chunks = flat.tensor_split(self.size)
+        self.reduce_scatter(chunks)
+        self.all_gather(chunks)
+
+
+@contextmanager
+def flattened(tensor: Tensor) -> Iterator[Tensor]:
+    """`tensor` as one run of memory. If that takes a copy, changes are written back."""
+    dense = tensor.contiguous()
+    yield dense.view(-1)
+    if dense is not tensor:
+        tensor.copy_(dense)
+
+
+def ring_all_reduce(tensor: Tensor, group: dist.ProcessGroup | None = None) -> None:
+    """Replace `tensor`, of any shape, stride or length, with its sum over all ranks."""
+    comm = communicator(group)
+    tensor = comm.check_tensor(tensor, "tensor")
+    with comm.collective("ring_all_reduce", f"of {describe(tensor)}"), flattened(tensor) as flat:
+        Ring(comm).all_reduce(flat)
+
+
+def ring_reduce_scatter(
+    output: Tensor, input: Tensor, group: dist.ProcessGroup | None = None
+) -> None:
+    """Sum `input` over all ranks, and leave the r-th of its d equal parts in rank r's `output`."""
+    comm = communicator(group)
+    output, input = _part_and_whole(comm, output, "output", input, "input")
+    with comm.collective("ring_reduce_scatter", f"of {describe(input)}"), flattened(output) as flat:
+        sums = [torch.empty_like(flat)] * comm.size  # `input` is left as it was
+        sums[comm.rank] = flat
+        Ring(comm).reduce_scatter(input.reshape(-1).tensor_split(comm.size), sums)
+
+
+def ring_all_gather(output: Tensor, input: Tensor, group: dist.ProcessGroup | None = None) -> None:
+    """Fill `output` with every rank's `input`, in rank order."""
+    comm = communicator(group)
+    input, output = _part_and_whole(comm, input, "input", output, "output")
+    with comm.collective("ring_all_gather", f"of {describe(output)}"), flattened(output) as flat:
+        chunks = flat.tensor_split(comm.size)
+        chunks[comm.rank].copy_(input.reshape(-1))
+        Ring(comm).all_gather(chunks)
+
+
+def _part_and_whole(
+    comm: Communicator, part: Tensor, part_name: str, whole: Tensor, whole_name: str
+) -> tuple[Tensor, Tensor]:
+    part, whole = comm.check_tensor(part, part_name), comm.check_tensor(whole, whole_name)
+    if whole.numel() != comm.size * part.numel() or whole.dtype != part.dtype:
+        raise ValueError(
+            f"{whole_name} must hold {comm.size} times {part_name}, one for each rank, "
+            f"but {whole_name} is {describe(whole)} and {part_name} is {describe(part)}"
+        )
+    return part, whole
