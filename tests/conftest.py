@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+
+SHARED_GPU = os.environ.get("DPCOURSE_SHARE_GPU") == "1"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    return request.param
+
+
+@pytest.fixture
+def ranks(device):
+    """The world size for a test written for `wanted` ranks: on CUDA, every GPU present.
+
+    A test whose numbers need exactly that many passes `exactly=True`.
+    """
+
+    def world_size(wanted, exactly=False):
+        if device == "cpu":
+            return wanted
+        gpus = torch.cuda.device_count()
+        if not exactly:
+            return max(gpus, wanted) if SHARED_GPU else gpus
+        if gpus < wanted and not SHARED_GPU:
+            pytest.skip(f"needs {wanted} GPUs, or DPCOURSE_SHARE_GPU=1")
+        return wanted
+
+    return world_size
