@@ -1,0 +1,1 @@
+"""What the lessons share: a small GPT, its text, figures, widgets and graders."""

@@ -1,0 +1,131 @@
+"""Text as tokens, one to a byte of UTF-8, and batches that any number of ranks can share."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import random
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# Control characters, less the few that text has: tabs, line and page ends, colours, DOS's end.
+_BINARY = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
+
+
+class Text:
+    """A body of text: the help that ships with Python, or the file at `path`."""
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, encoding: str | None = None
+    ) -> None:
+        self.name = "Python's help text" if path is None else str(path)
+        self.tokens = encode(_python_help() if path is None else read_text(path, encoding))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def batch(
+        self,
+        step: int,
+        size: int,
+        context: int,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
+        device: torch.device | str = "cpu",
+    ) -> tuple[Tensor, Tensor]:
+        """Inputs and targets, each (sequences, context): `rank`'s share of `size` sequences.
+
+        The `size` sequences depend on `step` and `seed` alone. So the ranks' shares, in order,
+        are the batch that one process gets, and a run can resume on any number of ranks.
+        """
+        self.require(context)
+        if not 0 <= rank < world_size <= size:
+            raise ValueError(f"rank {rank} of {world_size} has no share of {size} sequences")
+        draw = random.Random(f"{seed} {step}")
+        starts = torch.tensor([draw.randrange(len(self) - context) for _ in range(size)])
+        own = starts.tensor_split(world_size)[rank]
+        windows = self.tokens[own[:, None] + torch.arange(context + 1)].to(device, torch.long)
+        return windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
+
+    def require(self, context: int) -> None:
+        """Raise unless the text holds one sequence of `context` tokens and its last target."""
+        if len(self) <= context:
+            raise ValueError(
+                f"{self.name} is too short: it has {len(self)} bytes of text, "
+                f"and a context of {context} needs at least {context + 1}"
+            )
+
+
+def encode(text: str) -> Tensor:
+    """The text's UTF-8 bytes, as uint8. A model takes them as `.long()`."""
+    data = bytearray(text.encode())
+    return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+
+
+def decode(tokens: Tensor) -> str:
+    """Text again. A model can emit bytes that are not UTF-8: those become �."""
+    return bytes(tokens.tolist()).decode(errors="replace")
+
+
+def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
+    """A file's text with Unix line ends, or a ValueError that says why it cannot be read.
+
+    UTF-8, UTF-16 and UTF-32 are recognised. The legacy encodings cannot be told apart, so they
+    must be named.
+    """
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    encoding = encoding or _recognise(data)
+    binary = f"{path} holds binary data, not plain text: unpack it, or save it as UTF-8 text"
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise ValueError(f"{encoding!r} is not a text encoding that Python knows") from None
+    except UnicodeDecodeError as error:
+        if b"\0" in data and encoding == "utf-8":
+            raise ValueError(binary) from None
+        line = data[: error.start].decode(encoding, errors="ignore").count("\n") + 1
+        raise ValueError(
+            f"{path} is not {encoding.upper()} text (byte {data[error.start]:#04x} on line {line})"
+            ": save it as UTF-8, or name its encoding, such as cp1252 or shift_jis"
+        ) from None
+    if _BINARY.search(text):
+        raise ValueError(binary)
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if not text.strip():
+        raise ValueError(f"{path} is empty: it has no text to train on")
+    return text
+
+
+def _recognise(data: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    # UTF-16 without a mark: its spaces and line ends, in any script, have a zero high byte.
+    if b"\0" in data and len(data) % 2 == 0:
+        pairs = list(zip(data[:4096:2], data[1:4096:2], strict=True))
+        little = sum(pair in ((32, 0), (10, 0)) for pair in pairs)
+        big = sum(pair in ((0, 32), (0, 10)) for pair in pairs)
+        if abs(little - big) > len(pairs) / 100:
+            return "utf-16-le" if little > big else "utf-16-be"
+    return "utf-8"
+
+
+def _python_help() -> str:
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics[name] for name in sorted(topics))
