@@ -90,21 +90,22 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     encoding = encoding or _recognise(data)
-    binary = f"{path} holds binary data, not plain text: unpack it, or save it as UTF-8 text"
+    binary = f"{path} holds binary data, not plain text"
     try:
         text = data.decode(encoding)
     except LookupError:
         raise ValueError(f"{encoding!r} is not a text encoding that Python knows") from None
     except UnicodeDecodeError as error:
         if b"\0" in data and encoding == "utf-8":
-            raise ValueError(binary) from None
+            raise ValueError(f"{binary}: unpack it, or save it as UTF-8 text") from None
         line = data[: error.start].decode(encoding, errors="ignore").count("\n") + 1
         raise ValueError(
             f"{path} is not {encoding.upper()} text (byte {data[error.start]:#04x} on line {line})"
             ": save it as UTF-8, or name its encoding, such as cp1252 or shift_jis"
         ) from None
-    if _BINARY.search(text):
-        raise ValueError(binary)
+    if control := _BINARY.search(text):
+        line = text.count("\n", 0, control.start()) + 1
+        raise ValueError(f"{binary}: line {line} has the control character {control[0]!r}")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{path} is empty: it has no text to train on")

@@ -1,0 +1,6 @@
+"""`python -m dpcourse`."""
+
+from dpcourse.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""The `dpcourse` command. Each of its commands is a plain function in a module of its own."""
+
+import io
+import sys
+
+import typer
+
+from dpcourse.cli import init, lab
+
+app = typer.Typer(
+    help="Build data-parallel training from sends and receives, then use it on your own models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (init.init, lab.lab):
+    app.command()(command)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal that lacks Ψ is no reason to fail
+    app(prog_name="dpcourse")

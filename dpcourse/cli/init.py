@@ -1,0 +1,32 @@
+"""`dpcourse init`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dpcourse.cli.output import fail
+from dpcourse.course.folder import copy_course
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it does not exist.")],
+) -> None:
+    """Copy the notebooks, exercises and solutions to a folder. It never overwrites a file."""
+    folder = folder.expanduser()
+    copy_or_fail(folder)
+    typer.echo(f"Open the course with: dpcourse lab {shlex.quote(str(folder))}")
+
+
+def copy_or_fail(folder: Path) -> None:
+    try:
+        written, kept = copy_course(folder)
+    except (FileExistsError, NotADirectoryError) as error:
+        fail(f"cannot make the folder {error.filename}: a file is in the way")
+    except OSError as error:
+        fail(f"cannot write {error.filename or folder}: {error.strerror}")
+    note = f" Kept the {len(kept)} that were there." if kept else ""
+    typer.echo(f"Wrote {len(written)} file{'s' * (len(written) != 1)} to {folder}.{note}")
