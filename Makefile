@@ -1,0 +1,54 @@
+# Every target first makes .venv, and installs again whenever pyproject.toml has changed.
+#
+#   make lab                          open the course; LAB="--no-browser --port 9000" adds options
+#   make test TORCH="torch==2.13.0"   any target, on that torch
+#   make lab TORCH_INDEX=URL          torch from another index, such as that of its small CPU build,
+#                                     whose URL is at pytorch.org/get-started
+#   make lab PYTHON=python3.12        the interpreter that .venv is made from
+
+PYTHON ?= python3
+PY := .venv/bin/python
+NBVAL := $(PY) -m pytest --nbval-lax --nbval-current-env notebooks
+TORCH_RANGE := $(shell grep -o 'torch>=[^"]*' pyproject.toml)
+
+.PHONY: lab test test-quick test-gpu lint setup chosen-torch
+
+lab: setup
+	$(PY) -m dpcourse lab $(LAB)
+
+test: setup
+	$(PY) -m pytest
+	$(NBVAL)
+
+test-quick: setup
+	$(PY) -m pytest -m "not slow"
+
+test-gpu: setup
+	@$(PY) -c 'import torch; raise SystemExit(not torch.cuda.is_available())' || \
+	  { echo "make test-gpu needs a CUDA GPU, and torch finds none. make test runs on the CPU."; exit 1; }
+	$(PY) -m pytest -m gpu
+	DPCOURSE_DEVICE=cuda $(NBVAL)
+	DPCOURSE_DEVICE=cuda $(PY) -m dpcourse check --solutions
+
+lint: setup
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml | .venv/bin/pip chosen-torch
+	$(PY) -m pip install --editable ".[course,dev]"
+	@touch $@
+
+# Before the package, which would otherwise bring the default build of torch.
+chosen-torch: | .venv/bin/pip
+ifneq ($(TORCH)$(TORCH_INDEX),)
+	$(PY) -m pip install --quiet "$(or $(TORCH),$(TORCH_RANGE))" \
+	  $(if $(TORCH_INDEX),--index-url "$(TORCH_INDEX)")
+endif
+
+.venv/bin/pip:
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "dpcourse needs Python 3.11 or newer. Name one: make lab PYTHON=python3.12"; exit 1; }
+	"$(PYTHON)" -m venv .venv
