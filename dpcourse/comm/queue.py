@@ -10,7 +10,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -25,14 +25,14 @@ T = TypeVar("T")
 class Handle(Generic[T]):
     """A submitted job. Leave its buffers alone until `wait` has returned."""
 
-    def __init__(self, finish: Callable[[], T], device: torch.device) -> None:
+    def __init__(self, finish: Callable[[], T], queue: Queue) -> None:
         self._finish: Callable[[], T] | None = finish
-        self._device = device
+        self._queue = queue
 
     def wait(self) -> T:
         """Return the job's result, or raise its error. Waiting again is harmless."""
         if self._finish is not None:
-            with probes.span("wait", self._device, "wait"):
+            with self._queue.stalling_compute():
                 self._result = self._finish()
             self._finish = None  # lets go of the job's buffers
         return self._result
@@ -56,21 +56,34 @@ class Queue(ABC):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._thread = threading.local()
+        self._drained = True
 
     @property
     def in_job(self) -> bool:
         return getattr(self._thread, "in_job", False)
 
     def submit(self, fn: Callable[..., T], *args: Any) -> Handle[T]:
+        if not callable(fn):
+            raise TypeError(
+                f"submit takes a function and its arguments, as in submit(fn, x), "
+                f"not a {type(fn).__name__}"
+            )
         if self.in_job:  # it could never start before its parent ends
             result = fn(*args)
-            return Handle(lambda: result, self.device)
-        return Handle(self._start(Job(fn, args)), self.device)
+            return Handle(lambda: result, self)
+        self._drained = False
+        return Handle(self._start(Job(fn, args)), self)
 
     def drain(self) -> None:
         """Order whatever the caller does next after everything submitted so far."""
-        if not self.in_job:
-            self._join()
+        if not self.in_job and not self._drained:
+            with self.stalling_compute():
+                self._join()
+            self._drained = True
+
+    def stalling_compute(self) -> AbstractContextManager[None]:
+        """Put a wait on the timeline, unless it is a job that waits."""
+        return nullcontext() if self.in_job else probes.span("wait", self.device, "wait")
 
     def _run(self, job: Job[T]) -> T:
         self._thread.in_job = True
@@ -108,7 +121,7 @@ class ThreadQueue(Queue):
         self._jobs.put((job, future))
 
         def finish(_keep_alive: Job[T] = job) -> T:
-            if future.exception() is not None:
+            if future.exception() is not None and not self.in_job:
                 self._join()
             return future.result()
 
@@ -158,13 +171,16 @@ class StreamQueue(Queue):
     def _start(self, job: Job[T]) -> Callable[[], T]:
         self._in_flight = {old: end for old, end in self._in_flight.items() if not end.query()}
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._stream):
-            result = self._run(job)
-        done = self._in_flight[job] = self._stream.record_event()
+        try:
+            with torch.cuda.stream(self._stream):
+                result = self._run(job)
+        finally:  # a job that fails halfway has work on the stream too
+            done = self._in_flight[job] = self._stream.record_event()
 
         def finish() -> T:
             torch.cuda.current_stream(self.device).wait_event(done)
-            self._in_flight.pop(job, None)
+            if not self.in_job:  # or it was the side stream that waited
+                self._in_flight.pop(job, None)
             return result
 
         return finish

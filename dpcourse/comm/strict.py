@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from dpcourse.comm.activity import CallSite, call_site
+from dpcourse.comm.activity import CallSite, call_site, is_users
 from dpcourse.comm.queue import Job, Queue
 from dpcourse.errors import Unsupported
 
@@ -66,17 +67,20 @@ class StrictQueue(Queue):
         arguments = [leaf.data for leaf in tree_leaves(job.args) if isinstance(leaf, Tensor)]
         arguments = [tensor for tensor in arguments if tensor.untyped_storage().nbytes()]
         before = [tensor.clone() for tensor in arguments]
-        result = self._run(job)
-        for tensor, old in zip(arguments, before, strict=True):
-            buffer = _Buffer(tensor, False, number, call_site())
-            buffer.is_output = not buffer.freed and not _same_bits(tensor, old)
-            self._buffers.append(buffer)
-        self._buffers = [buffer for buffer in self._buffers if not buffer.freed]
-        self._hide()
+        try:
+            result = self._run(job)
+            for tensor, old in zip(arguments, before, strict=True):
+                buffer = _Buffer(tensor, False, number, call_site())
+                buffer.is_output = not buffer.freed and not _same_bits(tensor, old)
+                self._buffers.append(buffer)
+        finally:  # earlier jobs are still in flight, even if this one failed
+            self._buffers = [buffer for buffer in self._buffers if not buffer.freed]
+            self._hide()
 
         def finish() -> T:
-            self._reveal(up_to=number)
-            self._hide()
+            if not self.in_job:  # a job sees earlier results anyway, and compute still may not
+                self._reveal(up_to=number)
+                self._hide()
             return result
 
         return finish
@@ -151,6 +155,15 @@ def restrict_raw_calls() -> None:
         refuse_extras(operation.tag)
         return operation
 
+    def blocking_batch(operations: list[dist.P2POp]) -> list[Any]:
+        works: list[Any] = dist.distributed_c10d.batch_isend_irecv(operations)
+        if not is_users(sys._getframe(1).f_code.co_filename):
+            return works  # the communicator splits a hop in two only on gloo, and waits itself
+        for work in works:
+            work.wait()  # NCCL starts the next batch only after this one
+        return [_Finished()]  # and returns one Work for all of it
+
     for name, original in originals.items():
         setattr(dist, name, blocking(original))
+    setattr(dist, "batch_isend_irecv", blocking_batch)  # noqa: B010
     setattr(dist, "P2POp", batched)  # noqa: B010

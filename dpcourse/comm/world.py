@@ -70,6 +70,12 @@ def world() -> World:
     return _current[0]
 
 
+def drain() -> None:
+    """Order what comes next after all submitted jobs. Outside a process group there are none."""
+    if dist.is_initialized():
+        world().queue.drain()
+
+
 def rank() -> int:
     """This process's number, from 0. Outside a process group it is 0."""
     return dist.get_rank() if dist.is_initialized() else 0

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from dpcourse.comm import probes
 from dpcourse.comm.probes import Instant, Lane
-from dpcourse.comm.world import device, rank, world
+from dpcourse.comm.world import device, drain, rank
 
 
 @dataclass
@@ -26,10 +25,10 @@ class Timer:
 def timer() -> Iterator[Timer]:
     """Time the block on this rank's device, with any communication it leaves in flight."""
     result = Timer()
-    _drain()
+    drain()
     start = Instant(device())
     yield result
-    _drain()
+    drain()
     result.seconds = Instant(device()).seconds_since(start)
 
 
@@ -99,12 +98,12 @@ def timeline(
     with ExitStack() as cleanup:
         if model is not None:
             _Passes(model, tuple(units), cleanup)
-        _drain()
+        drain()
         origin = Instant(device())
         probes.span_listeners.append(listener := lambda *span: recorded.append(span))
         cleanup.callback(probes.span_listeners.remove, listener)
         yield result
-        _drain()
+        drain()
         result.seconds = Instant(device()).seconds_since(origin)
     spans = [Span(lane, name, a.seconds_since(origin), b.seconds_since(origin))
              for lane, name, a, b in recorded]  # fmt: skip
@@ -155,8 +154,3 @@ class _Passes:
     def _begin(self, name: str) -> None:
         self._open.close()
         self._open.enter_context(span(name.strip()))
-
-
-def _drain() -> None:
-    if dist.is_initialized():
-        world().queue.drain()

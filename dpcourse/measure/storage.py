@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dpcourse.comm import probes
-from dpcourse.comm.world import device
+from dpcourse.comm.world import device, drain
 
 
 @dataclass
@@ -102,6 +102,7 @@ def live_bytes() -> int:
 @contextmanager
 def memory() -> Iterator[Memory]:
     """Follow memory through the block, activations included. It slows the block: do not time it."""
+    drain()
     census = None if device().type == "cuda" else _Census()
     read = _allocated_on_gpu if census is None else census.total
     result = Memory([read()], _read=read)
@@ -115,6 +116,7 @@ def memory() -> Iterator[Memory]:
     try:
         with watch():
             yield result
+        drain()
         observe([])
     finally:
         probes.job_contexts.remove(watch)

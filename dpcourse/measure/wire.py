@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from dpcourse.comm import probes
 from dpcourse.comm.probes import Transfer
-from dpcourse.comm.world import world
+from dpcourse.comm.world import drain
 
 
 @dataclass
@@ -62,11 +62,11 @@ class Traffic:
 @contextmanager
 def traffic() -> Iterator[Traffic]:
     """Count what the block sends, queued jobs included. Raw `torch.distributed` is not seen."""
-    result, queue = Traffic(), world().queue
-    queue.drain()
+    result = Traffic()
+    drain()
     probes.transfer_listeners.append(listener := lambda transfer: result._add(transfer))
     try:
         yield result
-        queue.drain()
+        drain()
     finally:
         probes.transfer_listeners.remove(listener)
