@@ -1,10 +1,12 @@
-"""Numbers as people type them: `7.5B`, `400Gb/s`, `200us`."""
+"""Numbers as people type and read them: `7.5B`, `400Gb/s`, `200us`."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from numbers import Real
 
 _NUMBER_AND_UNIT = re.compile(r"\s*([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(.*?)\s*")
 _PREFIXES = {"": 1.0, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
@@ -15,6 +17,18 @@ _BYTES_A_SECOND = {"": 1.0} | {
     for unit, size in {"B/s": 1, "b/s": 1 / 8, "bit/s": 1 / 8, "bps": 1 / 8}.items()
 }
 _SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ns": 1e-9}
+_BYTES = {"": 1.0} | {prefix + "B": scale for prefix, scale in _PREFIXES.items()}
+_FLOPS = {"": 1.0} | {
+    prefix + unit: scale
+    for prefix, scale in {"": 1.0, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}.items()
+    for unit in ("", "FLOP/s", "FLOPs/s", "FLOPS", "FLOPs", "flop/s", "flops")
+}
+_COUNTS = {"": 1.0, "thousand": 1e3, "million": 1e6, "billion": 1e9, "trillion": 1e12} | {
+    spelling: scale
+    for letter, scale in {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}.items()
+    for spelling in (letter, letter.lower())
+}
+_THOUSANDS = re.compile(r"\s*\d{1,3}(,\d{3})+(?![\d,])")
 
 
 def parse_bandwidth(value: float | str, name: str = "bandwidth") -> float:
@@ -27,15 +41,72 @@ def parse_duration(value: float | str, name: str = "duration") -> float:
     return _parse(value, name, _SECONDS, "200us or 1.5ms", allow_zero=True)
 
 
+def parse_bytes(value: float | str, name: str = "size") -> float:
+    """Bytes. GB is 10⁹ of them and GiB 2³⁰."""
+    return _parse(value, name, _BYTES, "80GB or 25MiB")
+
+
+def parse_flops(value: float | str, name: str = "flops") -> float:
+    """Floating-point operations a second."""
+    return _parse(value, name, _FLOPS, "989TFLOP/s or 989e12")
+
+
+def parse_share(value: float | str, name: str = "share") -> float:
+    """A part of the whole: above 0 and at most 1."""
+    share = _parse(value, name, {"": 1.0, "%": 0.01}, "0.43 or 43%")
+    if share > 1:
+        raise ValueError(f"{name} must be at most 1, or 100%, not {value!r}")
+    return share
+
+
+def parse_count(value: float | str, name: str = "count", example: str = "64, 8k or 7.5B") -> int:
+    """A whole number of things. k is a thousand, M a million and B a billion."""
+    number = _parse(value, name, _COUNTS, example)
+    if not math.isclose(number, round(number), rel_tol=1e-12):
+        raise ValueError(f"{name} must be a whole number such as {example}, not {value!r}")
+    return round(number)
+
+
+def format_bytes(size: float) -> str:
+    """`17.6 GB`, in powers of ten."""
+    return _format(size, ("B", "kB", "MB", "GB", "TB", "PB"))
+
+
+def format_bandwidth(rate: float) -> str:
+    return format_bytes(rate) + "/s"
+
+
+def format_count(count: float) -> str:
+    """`7.5B`, `19.5k`, `8,192`."""
+    if 1000 <= abs(count) < 10_000:
+        return f"{count:,.0f}"
+    return _format(count, ("", "k", "M", "B", "T")).replace(" ", "")
+
+
+def format_duration(seconds: float) -> str:
+    return _format(seconds * 1e9, ("ns", "µs", "ms", "s")) if seconds else "0 s"
+
+
+def _format(number: float, units: Sequence[str]) -> str:
+    """Three significant digits, in the largest of `units`, each 1000 of the last, that suits."""
+    for unit in units[:-1]:
+        if abs(number) < 999.5:
+            return f"{number:.3g} {unit}"
+        number /= 1000
+    return f"{number:.3g} {units[-1]}" if abs(number) < 999.5 else f"{number:,.0f} {units[-1]}"
+
+
 def _parse(
     value: object, name: str, units: Mapping[str, float], example: str, allow_zero: bool = False
 ) -> float:
     number = math.nan
     if isinstance(value, str):
-        if (match := _NUMBER_AND_UNIT.fullmatch(value)) and match[2] in units:
+        typed = value.replace(",", "") if _THOUSANDS.match(value) else value
+        if (match := _NUMBER_AND_UNIT.fullmatch(typed)) and match[2] in units:
             number = float(match[1].replace("_", "")) * units[match[2]]
-    elif isinstance(value, int | float) and not isinstance(value, bool):
-        number = float(value)
+    elif isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            number = float(value)
     if not math.isfinite(number) or number < 0 or (number == 0 and not allow_zero):
         raise ValueError(f"{name} must be a positive amount such as {example}, not {value!r}")
     return number
