@@ -17,7 +17,7 @@ _BYTES_A_SECOND = {"": 1.0} | {
     for unit, size in {"B/s": 1, "b/s": 1 / 8, "bit/s": 1 / 8, "bps": 1 / 8}.items()
 }
 _SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ns": 1e-9}
-_BYTES = {"": 1.0} | {prefix + "B": scale for prefix, scale in _PREFIXES.items()}
+_BYTES = {prefix + "B": scale for prefix, scale in _PREFIXES.items()}
 _FLOPS = {"": 1.0} | {
     prefix + unit: scale
     for prefix, scale in {"": 1.0, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}.items()
@@ -28,6 +28,7 @@ _COUNTS = {"": 1.0, "thousand": 1e3, "million": 1e6, "billion": 1e9, "trillion":
     for letter, scale in {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}.items()
     for spelling in (letter, letter.lower())
 }
+_LARGEST = 1e24  # so that no product of a few amounts overflows
 _THOUSANDS = re.compile(r"\s*\d{1,3}(,\d{3})+(?![\d,])")
 
 
@@ -41,9 +42,9 @@ def parse_duration(value: float | str, name: str = "duration") -> float:
     return _parse(value, name, _SECONDS, "200us or 1.5ms", allow_zero=True)
 
 
-def parse_bytes(value: float | str, name: str = "size") -> float:
-    """Bytes. GB is 10⁹ of them and GiB 2³⁰."""
-    return _parse(value, name, _BYTES, "80GB or 25MiB")
+def parse_bytes(value: float | str, name: str = "size", unit: str = "B") -> float:
+    """Bytes. GB is 10⁹ of them and GiB 2³⁰. A bare number counts `unit`s."""
+    return _parse(value, name, _BYTES | {"": _BYTES[unit]}, "80GB or 25MiB")
 
 
 def parse_flops(value: float | str, name: str = "flops") -> float:
@@ -106,7 +107,9 @@ def _parse(
             number = float(match[1].replace("_", "")) * units[match[2]]
     elif isinstance(value, Real) and not isinstance(value, bool):
         with suppress(OverflowError):
-            number = float(value)
+            number = float(value) * units[""]
     if not math.isfinite(number) or number < 0 or (number == 0 and not allow_zero):
         raise ValueError(f"{name} must be a positive amount such as {example}, not {value!r}")
+    if number and not 1 / _LARGEST <= number <= _LARGEST:
+        raise ValueError(f"{name} is out of all proportion: {value!r}")
     return number

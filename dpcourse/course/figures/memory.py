@@ -17,7 +17,7 @@ _PARTS = {
     "gradients": style.GRADIENTS,
     "optimizer": style.OPTIMIZER,
     "activations": style.ACTIVATIONS,
-    "gathered": style.COMPUTE,
+    "gathered": style.GATHER,
     "master": "#7FCEB9",  # a tint of the optimizer's colour: masters are part of its state
 }
 

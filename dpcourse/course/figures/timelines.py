@@ -62,8 +62,8 @@ def draw_timeline(
             lane = 0 if kind in ("gather", "communication") else 1
             # An edge would swallow a thin bar, so only the wide ones get one.
             edges = [0.6 if length > end / 300 else 0 for _, length in bars[kind]]
-            look = {"facecolor": colour, "edgecolor": "white", "linewidths": edges}
-            axes.broken_barh(bars[kind], (lane - 0.42, 0.84), label=kind, **look)
+            band = (lane - 0.42, 0.84)
+            axes.broken_barh(bars[kind], band, label=kind, fc=colour, ec="white", lw=edges)
     took, waited = format_duration(timeline.seconds), format_duration(timeline.exposed)
     axes.set_title(f"{name}{': ' if name else ''}{took}, of which {waited} waiting")
     axes.set(xlim=(0, end * 1.005), ylim=(-0.55, 1.55))

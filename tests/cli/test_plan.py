@@ -1,0 +1,53 @@
+import inspect
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+import dpcourse as dp
+from dpcourse.cli import app
+from dpcourse.cli.plan import plan
+
+
+def run(line):
+    return CliRunner().invoke(app, ["plan", *line.split()])
+
+
+def figures(line):
+    return json.loads(run(f"--params 7.5B --world-size 8 --json {line}").output)
+
+
+def test_it_prints_the_plan():
+    result = run("--params 7.5B --world-size 64 --stage 2")
+    assert result.exit_code == 0
+    assert result.output.strip() == str(dp.plan(7.5e9, 64, 2))
+    assert "16.6 GB" in result.output
+
+
+def test_a_bandwidth_alone_is_the_only_tier():
+    one_tier = figures("--bandwidth 400Gb/s")
+    assert one_tier["comm_seconds"] == pytest.approx(one_tier["wire_bytes"] / 50e9)
+    assert figures("--bandwidth 400Gb/s --node-size 8")["slow_bytes"] == 0
+    assert figures("--node-size 4")["slow_bytes"] == one_tier["wire_bytes"]
+
+
+def test_every_argument_of_the_call_is_an_option():
+    call, command = (set(inspect.signature(each).parameters) for each in (dp.plan, plan))
+    assert call - command == {"link"}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "give params"),
+        ("--params [red]lots", "[red]lots"),
+        ("--params 7B --stage 5", "stage must be"),
+        ("--params 7B --bandwidth 400Gb", "bandwidth must be"),
+        ("--params 7B --latency soon", "latency must be"),
+        ("--params 7B --node-size 0", "node_size must be"),
+    ],
+)
+def test_nonsense_is_refused_by_name(line, cause):
+    result = run(line)
+    assert result.exit_code == 1
+    assert cause in result.output

@@ -1,0 +1,135 @@
+import itertools
+import re
+
+import pytest
+import torch
+
+import dpcourse as dp
+from dpcourse.planner.presets import GPUS, MODELS
+
+JOB = dp.plan(params="7.5B", world_size=64, stage=3)
+
+
+@pytest.mark.parametrize("typed", ["7.5B", "7.5b", "7.5e9", "7500M", "7,500,000,000", 7.5e9])
+def test_a_size_as_people_type_it(typed):
+    assert dp.plan(params=typed, world_size="64", stage=3) == JOB
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(
+            ("params", v)
+            for v in (0, -1, "lots", "7.5", "7,5B", "7.5GB", float("nan"), 1e300, None)
+        ),
+        *(("world_size", value) for value in (0, 2.5, True, [4])),
+        *(("stage", value) for value in (4, -1, "two", True, None)),
+        *(("link", value) for value in ("400Gb", "fast", 0)),
+        ("model", "lama3-8b"),
+        ("gpu", "H1000"),
+        ("layers", 0),
+        ("width", -4),
+        ("tokens", 0),
+        ("micro_batches", 0.5),
+        ("critical_batch", "big"),
+        ("precision", "int4"),
+        ("grad_precision", torch.int8),
+        ("optimizer", "lion"),
+        ("shard_size", 5),
+        ("prefetch", -1),
+        ("kept_params", "8B"),
+        ("bucket_mb", 0),
+        ("recompute", "no"),
+        ("tensor_parallel", 0),
+        ("memory", "80 gallons"),
+        ("flops", "inf"),
+        ("mfu", 43),
+    ],
+)
+def test_nonsense_is_refused_by_name(name, value):
+    with pytest.raises(ValueError, match=name):
+        JOB.but(**{name: value})
+
+
+def test_a_misspelt_preset_gets_a_suggestion():
+    with pytest.raises(ValueError, match="Did you mean llama3-8b"):
+        dp.plan(model="lama3-8b")
+    assert dp.plan(model="Llama-3 8B", gpu="a100") == dp.plan(model="llama3-8b", gpu="A100")
+
+
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+def test_a_presets_size_agrees_with_its_shape(model):
+    assert 0.99 < model.params / (12 * model.layers * model.width**2) < 1.5
+
+
+def test_bytes_a_parameter_by_precision_and_optimizer():
+    def size(**changes):
+        return dp.plan(params=1, **changes).state_bytes
+
+    assert size() == size(precision=torch.float16) == size(precision="fp32") == 16
+    assert size(grad_precision="fp32") == 18
+    assert (size(optimizer="momentum"), size(optimizer="sgd", precision="fp32")) == (12, 8)
+
+
+def test_hybrid_sharding_keeps_gathers_inside_the_node():
+    hybrid = JOB.but(shard_size=8)
+    assert JOB.slow_bytes == JOB.wire_bytes
+    assert hybrid.state_bytes == 8 * JOB.state_bytes
+    assert hybrid.slow_bytes == pytest.approx(2 * 7 / 8 * 15e9 / 8)
+    assert hybrid.wire_bytes - hybrid.slow_bytes == pytest.approx(3 * 7 / 8 * 15e9)
+    assert JOB.but(world_size=5).slow_bytes == 0
+    assert hybrid.but(tensor_parallel=2).slow_bytes == hybrid.but(tensor_parallel=2).wire_bytes
+
+
+def test_every_hop_of_every_bucket_pays_the_latency():
+    job = dp.plan(params=50 * 2**20, world_size=4, link="1GB/s")  # four buckets of 25 MiB
+    late = job.but(link=dp.Link("1GB/s", "1ms"))
+    assert late.comm_seconds - job.comm_seconds == pytest.approx(4 * 6 * 1e-3)
+
+
+def test_one_rank_sends_nothing():
+    for stage in range(4):
+        job = dp.plan(params="1B", stage=stage)
+        assert (job.wire_bytes, job.hops, job.exposed_seconds, job.wall) == (0, 0, 0, None)
+
+
+def test_each_wall_is_named():
+    assert JOB.but(stage=0).wall == "memory"
+    assert JOB.wall == "communication"
+    assert JOB.but(critical_batch="100k").walls == ("batch", "communication")
+    assert JOB.but(shard_size=8).advice == []
+    assert re.search(r"does not fit.*most of it activations", str(JOB.but(tokens="64k")))
+
+
+def test_advice_is_what_a_practitioner_would_try():
+    assert JOB.advice[0].changes == {"shard_size": 8}
+    assert JOB.but(shard_size=8, prefetch=0, mfu=1).advice[0].changes == {"prefetch": 1}
+    assert "Add ranks" in dp.plan(model="llama3-405b", world_size=8).advice[-1].text
+    assert "faster link" in JOB.but(link="1Gb/s").advice[-1].text
+
+
+def test_advice_holds_when_it_is_followed():
+    grid = itertools.product(["gpt2", "llama3-70b"], list(GPUS)[::3], [1, 6, 512], range(4), [1, 4])
+    followed = 0
+    for model, gpu, ranks, stage, k in grid:
+        now = dp.plan(
+            None, ranks, stage, model=model, gpu=gpu, micro_batches=k, critical_batch="8M"
+        )
+        assert now.comm_seconds * (1 + 1e-9) >= now.exposed_seconds >= 0
+        advice = now.advice
+        assert bool(advice) == bool(now.wall)
+        enough = all(each.changes for each in advice)
+        for changes in (each.changes for each in advice if each.changes):
+            then, followed = now.but(**changes), followed + 1
+            assert then.fits
+            if enough:
+                assert now.wall not in then.walls
+            if now.wall == "communication":
+                assert then.tokens_per_second > now.tokens_per_second
+    assert followed > 50
+
+
+def test_the_report_says_what_it_assumed():
+    assert str(JOB).startswith("Computed")
+    assert "shape assumed" in str(JOB)
+    assert "shape assumed" not in str(JOB.but(layers=32, width=4096))
