@@ -28,7 +28,23 @@ class CallSite(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}, line {self.line}"
+        return f"{short_path(self.file)}, line {self.line}"
+
+
+def short_path(file: str) -> str:
+    """A source file as a reader would name it: from its library's root, or from here."""
+    _, installed, inside = file.rpartition("-packages" + os.sep)
+    if installed:
+        return inside
+    if file.startswith(_PACKAGE):
+        return os.path.join("dpcourse", file.removeprefix(_PACKAGE))
+    if file.startswith(_STANDARD_LIBRARY) or not os.path.isabs(file):
+        return file.removeprefix(_STANDARD_LIBRARY)
+    try:
+        nearby = os.path.relpath(file)
+    except (OSError, ValueError):  # the working directory is gone, or on another drive
+        return file
+    return file if nearby.startswith(os.path.join(os.pardir, os.pardir)) else nearby
 
 
 def is_users(file: str) -> bool:
@@ -73,7 +89,14 @@ class Need(NamedTuple):
 
     peer: int
     to: Literal["send", "receive"]
-    header: int | None = None  # which of the pair's headers, counted from 1; None for payload
+    # Which of the pair's headers, counted from 1. It is given only if this rank will post nothing
+    # more until the peer has posted its side, so that a cycle of such needs proves a deadlock.
+    header: int | None = None
+
+
+class Disagreement(NamedTuple):
+    peer: int  # whose header differed from ours
+    over_collective: bool  # and not just over the size or dtype of a message
 
 
 @dataclass
@@ -85,6 +108,7 @@ class Activity:
     waiting_since: float | None = None
     last_finished: Operation | None = None
     failure: BaseException | None = None  # set with `operation` and `needs` left as they were
+    disagreement: Disagreement | None = None  # behind the latest `OutOfStep`
     # Headers posted, by peer. A `Need` beyond the peer's own count cannot be met until it moves.
     headers_sent: Counter[int] = field(default_factory=Counter)
     headers_asked: Counter[int] = field(default_factory=Counter)

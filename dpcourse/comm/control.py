@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dpcourse.comm import probes
-from dpcourse.comm.activity import Activity, Need, Operation
+from dpcourse.comm.activity import Activity, Disagreement, Need, Operation
 from dpcourse.errors import OutOfStep
 
 _HEADER = struct.Struct("<I?id111s")
@@ -82,9 +82,10 @@ class ControlLine:
         announced, _ = self._headers(self._receive(2 * _HEADER.size, peer))
         if announced.digest != expected.digest:
             verb = "is in" if announced.collective else "sends"
-            raise OutOfStep(
-                f"rank {peer} {verb} {announced.text}, "
-                f"but rank {expected.rank} waits to receive {expected.text}"
+            raise self._out_of_step(
+                Disagreement(peer, announced.collective),
+                f"{verb} {announced.text}, "
+                f"but rank {expected.rank} waits to receive {expected.text}",
             )
         return announced
 
@@ -96,17 +97,19 @@ class ControlLine:
             outgoing = self._send(low.pack() + high.pack(), ahead)
             their_low, their_high = self._headers(incoming, outgoing)
             if not their_low.collective:
-                raise OutOfStep(
-                    f"rank {behind} sends {their_low.text}, but rank {own.rank} is in {own.text}"
+                raise self._out_of_step(
+                    Disagreement(behind, True),
+                    f"sends {their_low.text}, but rank {own.rank} is in {own.text}",
                 )
             self.wait(outgoing)
             low, high = min(low, their_low), max(high, their_high)
         if low.digest != high.digest:
             other = high if own.digest == low.digest else low
-            raise OutOfStep(
-                f"rank {other.rank} is in {other.text}, but rank {own.rank} is in {own.text}. "
+            raise self._out_of_step(
+                Disagreement(other.rank, True),
+                f"is in {other.text}, but rank {own.rank} is in {own.text}. "
                 "Every rank must call the same collectives, and at stage 3 the same units, in "
-                "the same order"
+                "the same order",
             )
 
     def maximum(self, values: Tensor, members: Sequence[int]) -> Tensor:
@@ -122,6 +125,10 @@ class ControlLine:
             for message in messages:
                 message.work.wait(self._timeout)
 
+    def _out_of_step(self, disagreement: Disagreement, difference: str) -> OutOfStep:
+        self._activity.disagreement = disagreement
+        return OutOfStep(f"rank {disagreement.peer} {difference}")
+
     def _headers(self, incoming: Posted, *also_pending: Posted) -> tuple[Header, Header]:
         with self._activity.waiting(tuple(m.need for m in (incoming, *also_pending))):
             incoming.work.wait(self._timeout)
@@ -132,14 +139,14 @@ class ControlLine:
         self._activity.headers_sent[peer] += 1
         need, data = Need(peer, "receive", self._activity.headers_sent[peer]), bytearray(message)
         probes.record(probes.Transfer("control", {peer: len(data)}, {}, hops=0, kind="control"))
-        with self._activity.waiting((need,)):
+        with self._activity.waiting((Need(peer, "receive"),)):
             work = self._gloo.send([_as_tensor(data)], self._index[peer], 0)
         return Posted(work, need, data)
 
     def _receive(self, size: int, peer: int) -> Posted:
         self._activity.headers_asked[peer] += 1
         need, data = Need(peer, "send", self._activity.headers_asked[peer]), bytearray(size)
-        with self._activity.waiting((need,)):
+        with self._activity.waiting((Need(peer, "send"),)):
             work = self._gloo.recv([_as_tensor(data)], self._index[peer], 0)
         return Posted(work, need, data)
 

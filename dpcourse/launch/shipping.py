@@ -6,12 +6,15 @@ keeps views of one storage together, and can move them to the device of whoever 
 
 from __future__ import annotations
 
+import inspect
 import io
 import linecache
+import marshal
 import pickle
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
@@ -30,11 +33,45 @@ class Call:
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     # These two fill up while the first two are pickled, so they must come last.
-    definitions: list[object]
+    definitions: list[Any]  # the functions and classes that travel by value
     sources: dict[str, list[str]]
 
 
 def pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bytes, Call]:
+    try:
+        return _pack_call(fn, args)
+    except Exception as error:
+        raise TypeError(
+            f"dp.run cannot send {_name_unsendable(fn, args)} to the ranks: {error}. "
+            "Create such an object inside the function"
+        ) from None
+
+
+def _name_unsendable(fn: Callable[..., Any], args: tuple[Any, ...]) -> str:
+    def sendable(value: object) -> bool:
+        try:
+            _pack_call(print, (value,))
+        except Exception:
+            return False
+        return True
+
+    for position, argument in enumerate(args, start=1):
+        if not sendable(argument):
+            return f"argument {position} ({type(argument).__name__})"
+    suspects, found = [fn], "the function"
+    for function in suspects:
+        if isinstance(function, FunctionType):
+            with suppress(ValueError):  # a variable of its closure has no value yet
+                used = inspect.getclosurevars(function)
+                for name, value in {**used.globals, **used.nonlocals}.items():
+                    if not any(value is seen for seen in suspects) and not sendable(value):
+                        found = f"`{name}`, which `{function.__name__}` uses,"
+                        suspects.append(value)
+                        break
+    return found
+
+
+def _pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bytes, Call]:
     call = Call(fn, args, [], {})
     seen: set[str] = set()
     registered: list[ModuleType] = []
@@ -53,8 +90,10 @@ def pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bytes, Cal
             if isinstance(obj, CodeType):
                 name = _cell_name(obj.co_filename) or obj.co_filename
                 if name not in call.sources:
+                    linecache.checkcache(obj.co_filename)
                     call.sources[name] = linecache.getlines(obj.co_filename)
-                return self.dispatch_table[CodeType](obj.replace(co_filename=name))
+                # cloudpickle would drop the file's name, and with it every line of a report.
+                return marshal.loads, (marshal.dumps(_renamed(obj, name)),)
             if isinstance(obj, ModuleType):
                 send_by_value_if_needed(obj.__name__)
             elif isinstance(obj, type | FunctionType):
@@ -84,6 +123,10 @@ def unpack_call(data: bytes, device: torch.device) -> Call:
     for name, lines in call.sources.items():
         if lines:
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+    # Plain pickle, as in `all_gather_object`, looks a cell's classes up in `__main__`.
+    for definition in call.definitions:
+        if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
+            setattr(sys.modules["__main__"], definition.__qualname__, definition)
     return call
 
 
@@ -131,6 +174,8 @@ def _ranks_can_import(module: ModuleType) -> bool:
     home = getattr(sys.modules.get(parts[0]), "__file__", None)
     if home and (not is_users(home) or "site-packages" in home or "dist-packages" in home):
         return True
+    if getattr(module.__spec__, "_initializing", False):  # importing it would run dp.run again
+        return False
     file = getattr(module, "__file__", None)
     if file and not file.endswith(".py"):  # compiled: there is no other way to send it
         return True
@@ -149,9 +194,14 @@ def _ranks_can_import(module: ModuleType) -> bool:
     return spec is not None and spec.origin == file
 
 
+def _renamed(code: CodeType, file: str) -> CodeType:
+    inner = tuple(_renamed(c, file) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_filename=file, co_consts=inner)
+
+
 def _cell_name(file: str) -> str | None:
-    """ "Cell In[3]" for the temporary file name that IPython gave that cell."""
+    """A name such as "Cell In[3]", if `file` is IPython's temporary name for a cell."""
     ipython = sys.modules.get("IPython")
     compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
-    label = compiler.format_code_name(file) if hasattr(compiler, "format_code_name") else None  # type: ignore[union-attr]
+    label = getattr(compiler, "format_code_name", lambda _: None)(file)
     return " ".join(label) if label else None

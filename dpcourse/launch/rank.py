@@ -1,0 +1,184 @@
+"""A rank's life under `dp.run`: set up, run the function, report, and wait to be dismissed.
+
+A rank that has returned or raised stays alive with its sockets open. Were it to exit, its peers
+would all fail with "connection closed", and hide what they had been doing.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import faulthandler
+import importlib
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import warnings
+from contextlib import suppress
+from datetime import timedelta
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from dpcourse.comm.activity import Activity, is_users, short_path
+from dpcourse.comm.world import world
+from dpcourse.launch import group, shipping
+from dpcourse.launch.channel import Channel
+from dpcourse.launch.job import Job
+from dpcourse.launch.stacks import Frame, frames_of
+from dpcourse.launch.status import Status
+
+inside = False  # whether this process is a rank of dp.run
+
+
+def main(job: Job, rank: int, descriptor: int) -> NoReturn:
+    _tune_allocator()
+    _become_fresh(job, rank)
+    watcher = _Watcher(Channel(socket.socket(fileno=descriptor)))
+    try:
+        device = group.claim_device(job.backend, rank, rank)
+        call = shipping.unpack_call(job.call_file.read_bytes(), device)
+        # Loading may import for seconds, which must not count against a peer's timeout.
+        watcher.channel.send(Status("ready"))
+        watcher.started.wait()
+
+        store = dist.FileStore(str(job.folder / "store"), job.world_size)  # it listens on nothing
+        store.set_timeout(timedelta(seconds=job.timeout))
+        group.join(store, rank, job.world_size, device, job.timeout, job.link)
+        shared = world()
+        watcher.activity = shared.activity
+
+        value, last_line = _call(call)
+        shared.queue.drain()  # raises the error of a job that nobody waited for
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        watcher.finish(Status.returned(shared.activity, last_line, _pack(value, call)))
+    except BaseException as error:
+        watcher.finish(Status.raised(watcher.activity, error))
+    atexit._run_exitfuncs()
+    if job.backend.gpus and dist.is_initialized():
+        dist.destroy_process_group()
+    _flush()
+    os._exit(0)
+
+
+def _tune_allocator() -> None:
+    """The place for `mallopt`: it runs first in every rank, and in no other process."""
+
+
+def _become_fresh(job: Job, rank: int) -> None:
+    """Shed the fork server's past, and take on the caller's present."""
+    global inside
+    inside = True
+    os.environ.clear()
+    os.environ.update(job.environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    os.chdir(job.directory)
+    sys.path[:], sys.argv[:] = job.path, job.argv
+    importlib.invalidate_caches()
+    tempfile.tempdir = None
+    atexit._clear()
+
+    random.seed()
+    numpy.random.seed()
+    torch.default_generator.seed()
+    torch.set_num_threads(job.threads)
+    # A group made with `new_group` would otherwise wait half an hour for a peer.
+    for default in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        setattr(dist.distributed_c10d, default, timedelta(seconds=job.timeout))
+
+    # DataLoader workers: forks see classes from a cell, and their sockets go with the run's folder.
+    if job.fork:
+        multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.current_process()._config["tempdir"] = str(job.folder)  # type: ignore[attr-defined]
+
+    _print_by_line()
+    stacks = os.open(job.stack_file(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR2, stacks)
+
+
+def _print_by_line() -> None:
+    sys.stdout, sys.stderr = (
+        open(number, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for number in (1, 2)
+    )
+    with suppress(ValueError):  # C's stdout goes by another name outside Linux
+        libc, line_buffered = ctypes.CDLL(None), 1
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, line_buffered, 0)
+    usual = warnings.formatwarning
+
+    def without_our_paths(
+        message: Any, category: Any, filename: str, *rest: Any, **more: Any
+    ) -> str:
+        text = usual(message, category, filename, *rest, **more)
+        return text.replace(filename, short_path(filename), 1)
+
+    warnings.formatwarning = without_our_paths  # type: ignore[assignment]
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with suppress(Exception):  # the user may have closed or replaced it
+            stream.flush()  # type: ignore[union-attr]
+
+
+def _call(call: shipping.Call) -> tuple[Any, tuple[Frame, ...]]:
+    """The function's result, and the line at which it returned."""
+    outermost: list[FrameType] = []
+
+    def catch_first_frame(frame: FrameType, event: str, _: object) -> None:
+        if event == "call":
+            sys.setprofile(None)
+            outermost.append(frame)
+
+    sys.setprofile(catch_first_frame)
+    try:
+        value = call.fn(*call.args)
+    finally:
+        sys.setprofile(None)
+    return value, tuple(Frame.of(f) for f in outermost if is_users(f.f_code.co_filename))
+
+
+def _pack(value: object, call: shipping.Call) -> bytes:
+    try:
+        return shipping.pack_result(value, call)
+    except Exception as error:
+        raise TypeError(
+            f"its result cannot be sent back ({error}). Return tensors, numbers or other plain data"
+        ) from None
+
+
+class _Watcher:
+    """A thread that answers the supervisor, whatever the main thread is stuck in."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.activity = Activity()
+        self.started = threading.Event()
+        self._dismissed = threading.Event()
+        self._main = threading.get_ident()
+        threading.Thread(target=self._serve, name="dpcourse-watcher", daemon=True).start()
+
+    def finish(self, status: Status) -> None:
+        _flush()
+        self.channel.send(status)
+        self._dismissed.wait()
+
+    def _serve(self) -> None:
+        with suppress(EOFError):
+            while True:
+                for order in self.channel.receive():
+                    if order == "report":
+                        stack = frames_of(sys._current_frames().get(self._main))
+                        self.channel.send(Status.running(self.activity, stack))
+                    else:
+                        (self.started if order == "start" else self._dismissed).set()
+        os.killpg(0, signal.SIGKILL)  # the caller has gone; so, perhaps, has the keeper

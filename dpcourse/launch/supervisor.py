@@ -1,0 +1,227 @@
+"""The caller's side of a run: relay prints, ask ranks how they are, and decide when it is over."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+
+from dpcourse.launch import server, settings, stacks
+from dpcourse.launch.channel import Channel, socket_pair
+from dpcourse.launch.diagnosis import Verdict, diagnose, unmet_needs
+from dpcourse.launch.job import Event, Job, Order
+from dpcourse.launch.output import Screen, Stream
+from dpcourse.launch.status import RankState, Status
+
+# All in seconds. A run that ends well waits for none of them.
+_SURVEY_EVERY = 0.25
+_TO_CATCH_UP = 0.5  # after a failure, for the other ranks to get as far as they can
+_TO_ANSWER = 2.0  # after a failure, before silence counts as frozen
+_TO_LEAVE = 10.0
+
+
+class Supervisor:
+    """Leaving its `with` block, for whatever reason, ends every process of the run."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.ranks = [RankState(rank) for rank in range(job.world_size)]
+        self._channels: list[Channel] = []
+        self._streams: dict[int, Stream] = {}  # by descriptor
+        self._errors: list[Stream] = []
+        self._screens = Screen(sys.stdout), Screen(sys.stderr)
+        self._seen_live: set[Stream] = set()
+        self._ready = 0
+        self._keeper_gone = False
+
+    def __enter__(self) -> Supervisor:
+        capped = settings.option("DPCOURSE_ALL_OUTPUT", "0", "1") == "0"
+        with ExitStack() as ours, ExitStack() as theirs:
+            self._selector = ours.enter_context(selectors.DefaultSelector())
+            descriptors = []
+
+            def channel(deliver: Callable[..., None]) -> Channel:
+                near, far = socket_pair()
+                descriptors.append(theirs.enter_context(far).fileno())
+                opened = Channel(ours.enter_context(near))
+                self._selector.register(
+                    near, selectors.EVENT_READ, partial(self._hear, opened, deliver)
+                )
+                return opened
+
+            self._lifeline = channel(self._on_event)
+            for state in self.ranks:
+                self._channels.append(channel(partial(self._on_status, state)))
+                for screen in self._screens:
+                    near, far = os.pipe()
+                    ours.callback(os.close, near)
+                    theirs.callback(os.close, far)
+                    descriptors.append(far)
+                    os.set_blocking(near, False)
+                    self._streams[near] = stream = Stream(state.rank, screen, capped=capped)
+                    self._selector.register(near, selectors.EVENT_READ, partial(self._relay, near))
+                self._errors.append(stream)
+            self._server = server.start_ranks(self.job, descriptors)
+            self._resources = ours.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._resources:
+            with suppress(OSError):
+                self._lifeline.socket.shutdown(socket.SHUT_WR)  # the keeper's cue
+            if self.ranks[0].pid is not None:  # else the server is still importing: do not wait
+                self._serve_until(lambda: self._keeper_gone, _TO_LEAVE)
+            self._relay_the_rest()
+            for stream in self._streams.values():
+                stream.close()
+
+    def supervise(self) -> Verdict | None:
+        """Return None once every rank has returned, or else who is at fault."""
+        while not all(state.status.phase == "returned" for state in self.ranks):
+            self._serve_until(self._something_ended, _SURVEY_EVERY)
+            now = time.monotonic()
+            for state in self.ranks:
+                state.frozen = now - (state.stopped_at or now) > self.job.timeout
+            if verdict := diagnose(self.ranks, self.job.timeout):
+                self._take_statements()
+                verdict = diagnose(self.ranks, self.job.timeout) or verdict
+                self._recover_stacks()
+                return verdict
+            if self._keeper_gone:
+                raise RuntimeError(
+                    f"dp.run lost the process that starts ranks\n{self._server.log()}"
+                )
+            self._dismiss_if_awaited()
+            self._show_progress()
+            self._survey()
+        self._tell(self.ranks, "leave")
+        self._serve_until(lambda: all(s.exit_code is not None for s in self.ranks), _TO_LEAVE)
+        return None
+
+    def _something_ended(self) -> bool:
+        return (
+            self._keeper_gone
+            or any(state.died or state.status.failure for state in self.ranks)
+            or all(state.done for state in self.ranks)
+        )
+
+    def _survey(self) -> None:
+        for state in self.ranks:
+            if state.pid and not state.done and state.exit_code is None and state.asked_at is None:
+                state.asked_at = time.monotonic()
+                self._tell([state], "report")
+
+    def _dismiss_if_awaited(self) -> None:
+        """A wait without a header does not say whether it is for a rank that has returned. So let
+        those ranks exit: gloo then fails the waits that are for them, and no others."""
+        blind = any(
+            not state.done and not unmet_needs(state, self.ranks) and state.status == state.earlier
+            for state in self.ranks
+        )
+        if blind and not self.job.backend.gpus:
+            here = [s for s in self.ranks if s.status.phase == "returned" and s.exit_code is None]
+            self._tell([state for state in here if not state.dismissed], "leave")
+
+    def _take_statements(self) -> None:
+        """The run has failed. Find out where every rank is, now."""
+        began = time.monotonic()
+
+        def silent(state: RankState) -> bool:
+            return not state.done and not state.died and state.heard_at < began
+
+        def at_rest(state: RankState) -> bool:
+            return state.done or state.died or bool(unmet_needs(state, self.ranks))
+
+        while (spent := time.monotonic() - began) < _TO_ANSWER:
+            self._survey()
+            self._serve_until(lambda: all(state.done for state in self.ranks), 0.02)
+            heard = not any(silent(state) and not state.stopped_at for state in self.ranks)
+            if heard and (spent > _TO_CATCH_UP or all(map(at_rest, self.ranks))):
+                break
+
+        for state in self.ranks:
+            state.frozen = silent(state)
+
+    def _recover_stacks(self) -> None:
+        """`faulthandler` writes a rank's stack when it crashes, or on a signal, without the GIL."""
+        frozen = [state.pid for state in self.ranks if state.frozen and state.pid]
+        for pid in frozen:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR2)
+                os.kill(pid, signal.SIGCONT)  # it may run on, but nobody listens any more
+        if frozen:
+            time.sleep(_TO_CATCH_UP)
+        for state in self.ranks:
+            file = self.job.stack_file(state.rank)
+            dump = file.read_text(errors="replace") if file.exists() else ""
+            if stack := stacks.frames_of_dump(dump):
+                state.status = replace(state.status, stack=stack, operation=None, needs=())
+
+    def _show_progress(self) -> None:
+        """A screen has room for one unfinished line: that of the lowest rank to keep one open."""
+        live = [stream for stream in self._streams.values() if stream.live]
+        for screen in self._screens:
+            lasting = (s.live for s in live if s.screen is screen and s in self._seen_live)
+            screen.show_live(next(lasting, ""))
+        self._seen_live = set(live)
+
+    def _tell(self, states: list[RankState], order: Order) -> None:
+        for state in states:
+            state.dismissed |= order == "leave"
+            self._channels[state.rank].send(order)
+
+    def _serve_until(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and (left := deadline - time.monotonic()) > 0:
+            for key, _ in self._selector.select(left):
+                if not key.data():
+                    self._selector.unregister(key.fileobj)
+
+    def _hear(self, channel: Channel, deliver: Callable[[object], None]) -> bool:
+        try:
+            for message in channel.receive():
+                deliver(message)
+        except EOFError:
+            self._keeper_gone |= channel is self._lifeline
+            return False
+        return True
+
+    def _on_status(self, state: RankState, status: Status) -> None:
+        if status.phase == "ready":
+            self._ready += 1
+            if self._ready == len(self.ranks):
+                self._tell(self.ranks, "start")
+        elif not state.done:
+            state.earlier, state.status = state.status, status
+            state.heard_at, state.asked_at = state.asked_at or state.heard_at, None
+
+    def _on_event(self, event: Event) -> None:
+        state = self.ranks[event.rank]
+        if event.what == "born":
+            state.pid = event.value
+        elif event.what == "ended":
+            state.exit_code = event.value
+            if not state.done:
+                self._relay_the_rest()
+                state.last_words = "\n".join(line[:500] for line in self._errors[event.rank].recent)
+        else:
+            state.stopped_at = time.monotonic() if event.what == "stopped" else None
+
+    def _relay(self, descriptor: int) -> bool:
+        try:
+            data = os.read(descriptor, 1 << 16)
+        except BlockingIOError:
+            return True
+        self._streams[descriptor].feed(data)
+        return bool(data)
+
+    def _relay_the_rest(self) -> None:
+        for descriptor in self._streams:
+            self._relay(descriptor)  # one read holds all that a pipe can
