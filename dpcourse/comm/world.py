@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -47,11 +50,10 @@ class World:
 
     def control_line(self, members: Sequence[int]) -> ControlLine:
         """One line for all groups if possible: then it also checks the order across groups."""
-        if self._common_line is not None:
-            return self._common_line
-        line = ControlLine(members, self.timeout, self.activity)
+        line = self._common_line or ControlLine(members, self.timeout, self.activity)
         if len(members) == dist.get_world_size():
             self._common_line = line
+        _calm_gloo_threads()  # the line, or the group that asks for it, has just started one
         return line
 
 
@@ -89,6 +91,20 @@ def world_size() -> int:
 def device() -> torch.device:
     """Where this rank's tensors belong: its GPU under NCCL, otherwise the CPU."""
     return world().device if dist.is_initialized() else torch.device("cpu")
+
+
+def _calm_gloo_threads() -> None:
+    """On Linux, stop gloo's socket threads from preempting the thread whose write woke them.
+
+    The writer holds a lock that they spin on. With no core to spare they spin until the
+    scheduler's next tick, and a hop of microseconds takes milliseconds.
+    """
+    if sys.platform != "linux":
+        return
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # the thread has ended, or a sandbox forbids it
+            if name.read_bytes() == b"gloo_tcp_loop\n":
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _switch(name: str, *, default: bool) -> bool:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -82,7 +83,7 @@ def _owns_cpu_memory(tensor: Tensor) -> bool:
 
 class _AfterEachOperator(TorchDispatchMode):
     def __init__(self, observe: Callable[[list[object]], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._observe = observe
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -112,7 +113,7 @@ def memory() -> Iterator[Memory]:
             census.add(outputs)
         result.samples.append(read())
 
-    probes.job_contexts.append(watch := lambda: _AfterEachOperator(observe))
+    probes.job_contexts.append(watch := partial(_AfterEachOperator, observe))
     try:
         with watch():
             yield result
