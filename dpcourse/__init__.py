@@ -1,21 +1,45 @@
 """Data-parallel training, built from sends and receives."""
 
 from dpcourse import measure
+from dpcourse.comm.choose import fastest_all_reduce, fit_link
 from dpcourse.comm.communicator import communicator
+from dpcourse.comm.hierarchical import hierarchical_all_reduce
 from dpcourse.comm.link import Link
 from dpcourse.comm.ring import ring_all_gather, ring_all_reduce, ring_reduce_scatter
+from dpcourse.comm.tree import tree_all_reduce
 from dpcourse.comm.world import device, rank, world_size
 from dpcourse.errors import Unsupported
+from dpcourse.launch import RankError, init, run
+from dpcourse.parallel.accumulation import accumulate
+from dpcourse.parallel.api import DDP, parallelize
+from dpcourse.parallel.clipping import clip_grad_norm_
+from dpcourse.parallel.weights import check_replicas, full_state_dict, gathered
+from dpcourse.planner import plan
 
 __all__ = [
+    "DDP",
     "Link",
+    "RankError",
     "Unsupported",
+    "accumulate",
+    "check_replicas",
+    "clip_grad_norm_",
     "communicator",
     "device",
+    "fastest_all_reduce",
+    "fit_link",
+    "full_state_dict",
+    "gathered",
+    "hierarchical_all_reduce",
+    "init",
     "measure",
+    "parallelize",
+    "plan",
     "rank",
     "ring_all_gather",
     "ring_all_reduce",
     "ring_reduce_scatter",
+    "run",
+    "tree_all_reduce",
     "world_size",
 ]

@@ -6,11 +6,10 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from functools import partial
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dpcourse.comm.communicator import Communicator, describe
+from dpcourse.comm.communicator import Communicator, as_bytes, describe
 from dpcourse.comm.ring import Ring
 
 # torch 2.13 renamed these two.
@@ -39,6 +38,8 @@ class Collectives(ABC):
     def reduce_scatter(self, flat: Tensor, label: str, out: Tensor | None = None) -> Tensor:
         """Sum this rank's chunk over ranks into `out`, or in place. Spoils the other chunks."""
         out = self.own_chunk(flat) if out is None else out
+        if self.size == 1:
+            return out.copy_(flat)
         with self._collective("reduce_scatter", flat, label):
             self._reduce_scatter(flat, out)
         return out
@@ -51,9 +52,9 @@ class Collectives(ABC):
 
     def broadcast(self, flat: Tensor, label: str) -> None:
         """Give every rank the first rank's `flat`."""
-        if self.size > 1:
+        if self.size > 1 and flat.numel():
             with self._collective("broadcast", flat, label):
-                self._broadcast(flat.view(torch.uint8))
+                self._broadcast(as_bytes(flat))
 
     def _collective(self, name: str, flat: Tensor, label: str) -> AbstractContextManager[None]:
         return self.comm.collective(name, f"of {label} ({describe(flat)})")
@@ -92,6 +93,14 @@ class RingCollectives(Collectives):
         else:
             self.comm.exchange(recv=chunks[self.rank], source=0)
         self._ring.all_gather(chunks)
+
+
+class Alone(RingCollectives):
+    """A group of one, which has nothing to send."""
+
+    def __init__(self, comm: Communicator) -> None:
+        super().__init__(comm)
+        self.rank, self.size = 0, 1
 
 
 class NativeCollectives(Collectives):

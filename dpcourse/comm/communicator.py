@@ -85,6 +85,13 @@ class Communicator:
             own = torch.tensor(values, dtype=torch.int32, device="cpu")
             return self._control.maximum(own, self.members).tolist()
 
+    def share(self, value: float, name: str = "sharing a number") -> list[float]:
+        """Every rank's number, by rank, as control traffic."""
+        with self.collective(name, ""):
+            own = torch.full((self.size,), -torch.inf, dtype=torch.float64, device="cpu")
+            own[self.rank] = value
+            return self._control.maximum(own, self.members).tolist()
+
     @contextmanager
     def collective(self, name: str, detail: str) -> Iterator[None]:
         """Enclose the hops of one collective: one header, one span, one row in a report."""
@@ -141,6 +148,8 @@ class Communicator:
     def _operation(self, name: str, detail: str, *, collective: bool) -> Iterator[Operation]:
         self._collectives += collective
         number = self._collectives if collective else None
+        if collective and self.group is not self._world.group:  # two may have the same members
+            detail += f" in group {self.group.group_name}"
         operation = Operation(name, detail, self.members, number, call_site())
         lanes: list[probes.Lane] = ["comm"] if self._world.queue.in_job else ["comm", "wait"]
         with (
@@ -173,8 +182,8 @@ class Communicator:
             return
         self._watch([m.tensor for m in sends], [m.tensor for m in receives])
         # Both backends read and write memory in order, whatever the strides say.
-        outgoing = [_Message(m.tensor.contiguous(), m.peer) for m in sends]
         incoming = [_Message(m.tensor.contiguous(), m.peer) for m in receives]
+        outgoing = [_Message(_clear_of(incoming, m.tensor.contiguous()), m.peer) for m in sends]
 
         started, works = time.monotonic(), []
         announced = []
@@ -207,7 +216,7 @@ class Communicator:
         """Start the messages as one batch: apart, NCCL would run them one after another."""
         batch = [
             # As bytes, because NCCL does not know every dtype.
-            dist.P2POp(start, tensor.view(-1).view(torch.uint8), peer, self.group)
+            dist.P2POp(start, as_bytes(tensor), peer, self.group)
             for start, messages in ((dist.irecv, receives), (dist.isend, sends))
             for tensor, peer in messages
             if tensor.numel()
@@ -243,6 +252,17 @@ def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
 
 def describe(tensor: Tensor) -> str:
     return f"{tensor.numel()} × {str(tensor.dtype).removeprefix('torch.')}"
+
+
+def as_bytes(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def _clear_of(incoming: list[_Message], tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if this hop would overwrite it while it is being sent."""
+    start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    overlaps = any(t.data_ptr() < end and start < t.data_ptr() + t.nbytes for t, _ in incoming)
+    return tensor.clone() if overlaps else tensor
 
 
 def _deliver_to_self(

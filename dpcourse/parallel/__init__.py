@@ -1,0 +1,1 @@
+"""DDP and the ZeRO stages: one mechanism with four settings. Start reading at `ddp.py`."""

@@ -1,0 +1,171 @@
+"""Puts the parts together for one model: buckets, the reducer and, at stage 3, the schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dpcourse.errors import Unsupported
+from dpcourse.parallel import meta, precision
+from dpcourse.parallel.ddp import Bucket
+from dpcourse.parallel.layout import Layout, Slot, assign_buckets, repeated_blocks
+from dpcourse.parallel.masters import MasterBucket
+from dpcourse.parallel.reducer import Reducer
+from dpcourse.parallel.refusals import foreign_parameter
+from dpcourse.parallel.schedule import Schedule
+from dpcourse.parallel.settings import Settings
+from dpcourse.parallel.step_guard import guard_steps
+from dpcourse.parallel.topology import Topology
+from dpcourse.parallel.zero1 import Zero1Bucket
+from dpcourse.parallel.zero2 import Zero2Bucket
+from dpcourse.parallel.zero3 import Zero3Bucket
+
+_ATTRIBUTE = "_dpcourse_engine"
+
+
+class Engine:
+    def __init__(
+        self, model: nn.Module, settings: Settings, init: meta.Initializer | None = None
+    ) -> None:
+        self.model, self.settings = model, settings
+        self.optimizer: Optimizer | None = None
+        self.topology = Topology.build(settings.ranks_per_copy, settings.collectives)
+        self.comm = self.topology.everyone.comm
+
+        dtypes = precision.compute_dtypes(model, settings.compute_dtype)
+        self._unset = {name for name, tensor in self._named_tensors() if tensor.is_meta}
+        self.buckets = self._build_buckets(
+            assign_buckets(model, self._units(), settings.bucket_mb * 2**20, dtypes), init
+        )
+        self.places = {s.param: (bucket, s) for bucket in self.buckets for s in bucket.slots}
+        for name, buffer in model.named_buffers():
+            if not torch.equal(first := self.from_first_rank(buffer, name), buffer):
+                buffer.data.copy_(first)
+
+        self.reducer = Reducer(self.buckets, self.comm)
+        self.reducer.on_begin = self._check_parameters
+        self.schedule = None
+        if settings.stage == 3:
+            buckets = cast(list[Zero3Bucket], self.buckets)
+            self.schedule = Schedule(
+                model, buckets, self.reducer, settings.prefetch, settings.reshard_after_forward
+            )
+        precision.cast_inputs(model, dtypes, self.comm.device)
+        for module in model.modules():
+            vars(module)[_ATTRIBUTE] = self
+            if settings.has_masters and module._parameters:
+                module.register_load_state_dict_pre_hook(self._load_masters)
+        if self._unset:
+            self._first_forward = model.register_forward_pre_hook(self._check_initialised)
+        vars(model)["no_sync"] = self.no_sync
+        guard_steps(self)
+
+    def _units(self) -> list[nn.Module]:
+        if self.settings.units is None:
+            return list(repeated_blocks(self.model)) if self.settings.stage == 3 else []
+        return [m for m in self.model.modules() if isinstance(m, self.settings.units)]
+
+    def _build_buckets(self, layouts: list[Layout], init: meta.Initializer | None) -> list[Bucket]:
+        settings = self.settings
+        stage_zero = MasterBucket if settings.has_masters else Bucket
+        kind = (stage_zero, Zero1Bucket, Zero2Bucket, Zero3Bucket)[settings.stage]
+        ready: Iterable[Layout] = layouts
+        if self._unset:
+            ready = meta.materialize(self.model, layouts, init, self.comm.device)
+            if settings.stage < 3:  # every rank will hold all the weights anyway
+                ready = list(ready)
+        built = {
+            layout: kind(layout, self.topology, settings.grad_dtype or layout.master_dtype)
+            for layout in ready
+        }
+        return [built[layout] for layout in layouts]
+
+    def place_of(self, param: Tensor) -> tuple[Bucket, Slot]:
+        if param not in self.places:
+            raise foreign_parameter(param)
+        return self.places[cast(nn.Parameter, param)]
+
+    def from_first_rank(self, tensor: Tensor, name: str) -> Tensor:
+        """A copy of rank 0's version of `tensor`."""
+        first = tensor.detach().clone(memory_format=torch.contiguous_format)
+        self.topology.everyone.broadcast(first.view(-1), name)
+        return first
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside send nothing, and add to a whole gradient on this rank."""
+        before, self.reducer.syncing = self.reducer.syncing, False
+        try:
+            yield
+        finally:
+            self.reducer.syncing = before
+
+    def before_step(self) -> None:
+        self._check_parameters()
+        self.reducer.settle("optimizer.step()")
+        if self.schedule is not None:
+            self.schedule.release_all()
+
+    def _check_parameters(self) -> None:
+        for name, param in self.model.named_parameters():
+            if param not in self.places:
+                change = "added or replaced"
+            elif param.requires_grad and not (bucket := self.places[param][0]).layout.trainable:
+                change = "unfrozen"
+            elif param.requires_grad and param.dtype != bucket.layout.compute_dtype:
+                change = "cast"
+            else:
+                continue
+            raise Unsupported(
+                f"{name} was {change} after the model was wrapped, so its gradient would never be "
+                "reduced: make the change first, then wrap the model"
+            )
+
+    def _load_masters(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        """`load_state_dict` writes only the weights, which may be rounded or about to be freed."""
+        for name, param in module.named_parameters(recurse=False):
+            value = state.get(prefix + name)
+            if param in self.places and isinstance(value, Tensor) and value.shape == param.shape:
+                bucket, slot = self.places[param]
+                bucket.load(slot, value)
+
+    def _named_tensors(self) -> list[tuple[str, Tensor]]:
+        return [*self.model.named_parameters(), *self.model.named_buffers()]
+
+    def _check_initialised(self, *_: object) -> None:
+        for bucket in self.buckets:
+            bucket.adopt_edits()
+        for name, tensor in self._named_tensors():
+            if tensor in self.places:
+                bucket, slot = self.place_of(tensor)
+                tensor = bucket.master(slot)
+            if name in self._unset and meta.is_blank(tensor):
+                raise Unsupported(
+                    f"{name} was built on the meta device and has no values yet: load them with "
+                    "dp.load, or set them in the init= function of dp.parallelize"
+                )
+        self._first_forward.remove()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise Unsupported(
+            "a wrapped model cannot be deep-copied or pickled: copy it before wrapping, or load "
+            "dp.full_state_dict(model) into a new one"
+        )
+
+
+def find_engine(module: nn.Module) -> Engine | None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"expected the model, not {type(module).__name__}")
+    return vars(getattr(module, "_orig_mod", module)).get(_ATTRIBUTE)  # through torch.compile
+
+
+def engine_of(module: nn.Module) -> Engine:
+    """The engine of a wrapped model, or of any module inside one."""
+    if (engine := find_engine(module)) is None:
+        raise ValueError("this model has not been through dp.parallelize or dp.DDP")
+    return engine

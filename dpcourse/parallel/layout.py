@@ -1,0 +1,122 @@
+"""Which parameters travel together, and where each one lies in its bucket's flat buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+_ALIGNMENT = 16  # bytes: GPU kernels slow down on weights that start elsewhere
+
+
+class Slot:
+    """One parameter's place in a flat buffer, and the state of its gradient."""
+
+    def __init__(self, name: str, param: nn.Parameter, offset: int) -> None:
+        self.name, self.param, self.offset = name, param, offset
+        self.shape, self.numel = param.shape, param.numel()
+        # A transposed or channels-last parameter keeps its order in memory.
+        self.strides = torch.empty_like(param, device="meta").stride()
+        self.unreduced = False  # the bucket holds a gradient that only this rank has seen
+        self.reduced = False  # the bucket holds a mean over all ranks
+        self.generation = 0  # how often the gradient has been cleared
+
+    def forget_gradient(self) -> None:
+        self.unreduced = self.reduced = False
+        self.generation += 1
+
+    def view(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides, int(flat.storage_offset()) + self.offset)
+
+    def flatten(self, whole: Tensor) -> Tensor:
+        """The elements of a tensor shaped like the parameter, in the flat buffer's order."""
+        slowest_first = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+        return whole.permute(slowest_first).reshape(-1)
+
+
+@dataclass(eq=False)
+class Layout:
+    """Parameters of one unit and one kind, end to end."""
+
+    unit: nn.Module
+    unit_name: str
+    dtype: torch.dtype  # as the user made them
+    compute_dtype: torch.dtype
+    trainable: bool
+    slots: list[Slot] = field(default_factory=list)
+    numel: int = 0
+
+    def add(self, name: str, param: nn.Parameter) -> None:
+        offset = round_up(self.numel, _ALIGNMENT // self.compute_dtype.itemsize)
+        self.slots.append(Slot(name, param, offset))
+        self.numel = offset + param.numel()
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        if self.dtype == self.compute_dtype:
+            return self.dtype
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def label(self) -> str:
+        return f"unit {self.unit_name}" if self.unit_name else f"bucket {self.slots[0].name}"
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The likely units of a model that names none: entries of its outermost stacks of blocks."""
+    children = list(module.children())
+    is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
+    kinds = [type(child) for child in children] if is_stack else []
+    for child in children:
+        if kinds.count(type(child)) > 1 and any(True for _ in child.children()):
+            yield child
+        else:
+            yield from repeated_blocks(child)
+
+
+def assign_buckets(
+    model: nn.Module,
+    units: Sequence[nn.Module],
+    capacity: float,
+    compute_dtypes: Mapping[nn.Parameter, torch.dtype],
+) -> list[Layout]:
+    """Cut the parameters, in the model's order, into buckets of at most `capacity` bytes.
+
+    A bucket never spans units. A parameter larger than `capacity` gets one to itself.
+    """
+    unit_names = {module: name for name, module in model.named_modules()}
+    owners = _owners(model, set(units))
+    layouts: list[Layout] = []
+    filling: dict[tuple[torch.dtype, torch.dtype, bool], Layout] = {}
+    for name, param in model.named_parameters():
+        unit = owners[param]
+        if layouts and layouts[-1].unit is not unit:
+            filling.clear()
+        kind = (param.dtype, compute_dtypes.get(param, param.dtype), param.requires_grad)
+        layout = filling.get(kind)
+        if layout is None or (layout.numel + param.numel()) * param.element_size() > capacity:
+            layout = filling[kind] = Layout(unit, unit_names[unit], *kind)
+            layouts.append(layout)
+        layout.add(name, param)
+    return layouts
+
+
+def _owners(model: nn.Module, units: set[nn.Module]) -> dict[nn.Parameter, nn.Module]:
+    """Each parameter's innermost unit; for a tied one, the innermost around all its uses."""
+    enclosing: dict[nn.Parameter, list[nn.Module]] = {}
+
+    def visit(module: nn.Module, path: list[nn.Module]) -> None:
+        path = [*path, module] if module in units else path
+        for param in module.parameters(recurse=False):
+            enclosing[param] = [unit for unit in enclosing.get(param, path) if unit in path]
+        for child in module.children():
+            visit(child, path)
+
+    visit(model, [model])
+    return {param: path[-1] for param, path in enclosing.items()}

@@ -1,0 +1,100 @@
+"""What autograd keeps for backward at stage 3: activations as usual, and weights only as notes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpcourse.errors import Unsupported
+from dpcourse.parallel.backward import SavedTensorHooks, active_saved_tensor_hooks
+from dpcourse.parallel.layout import Slot
+from dpcourse.parallel.zero3 import Zero3Bucket
+
+
+class _Activation(NamedTuple):
+    tensor: Tensor
+    version: int
+
+
+class _Weight(NamedTuple):
+    """Where a view of a parameter lay in its bucket's gathered buffer."""
+
+    bucket: Zero3Bucket
+    slot: Slot
+    version: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+
+class SavedTensors:
+    def __init__(
+        self, buckets: Sequence[Zero3Bucket], demand: Callable[[Zero3Bucket], bool]
+    ) -> None:
+        self._places = {
+            id(slot.param): (bucket, slot) for bucket in buckets for slot in bucket.slots
+        }
+        self._demand = demand
+
+    def hooks(self, on_unpack: Callable[[], None]) -> AbstractContextManager[None]:
+        """Take over the saving of tensors, and call `on_unpack` whenever backward wants one."""
+        outer = active_saved_tensor_hooks()
+        ours = getattr(outer and outer[0], "__self__", None)
+        if isinstance(ours, _Hooks) and ours.owner is self:
+            return nullcontext()
+        hooks = _Hooks(self, on_unpack, outer or (self._pack, self._unpack))
+        return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
+
+    def _pack(self, tensor: Tensor) -> _Activation | _Weight:
+        base = tensor if tensor._base is None else tensor._base
+        bucket, slot = self._places.get(id(base), (None, None))
+        if bucket is not None and slot is not None:
+            if bucket.weights is None and tensor is base:
+                self._demand(bucket)  # a custom autograd function saved it without reading it
+            if bucket.weights is not None and _lies_in(tensor, bucket.weights):
+                offset = int(tensor.storage_offset())
+                return _Weight(bucket, slot, base._version, tensor.shape, tensor.stride(), offset)
+        return _Activation(tensor.detach(), tensor._version)
+
+    def _unpack(self, saved: _Activation | _Weight) -> Tensor:
+        if isinstance(saved, _Activation):
+            _check_unchanged(saved.tensor, saved.version, "a tensor")
+            return saved.tensor
+        _check_unchanged(saved.slot.param, saved.version, saved.slot.name)
+        if saved.bucket.weights is None and not self._demand(saved.bucket):
+            raise Unsupported(f"at stage 3 only backward can read the saved {saved.slot.name}")
+        return saved.bucket.gather().as_strided(saved.shape, saved.strides, saved.offset)
+
+
+@dataclass
+class _Hooks:
+    """Only the innermost hooks run, so ours pass on to any others, such as checkpointing's."""
+
+    owner: SavedTensors
+    on_unpack: Callable[[], None]
+    keeper: SavedTensorHooks
+
+    def pack(self, tensor: Tensor) -> Any:
+        return self.keeper[0](tensor)
+
+    def unpack(self, saved: Any) -> Tensor:
+        self.on_unpack()
+        return self.keeper[1](saved)
+
+
+def _lies_in(tensor: Tensor, flat: Tensor) -> bool:
+    return tensor.dtype == flat.dtype and tensor.untyped_storage() is flat.untyped_storage()
+
+
+def _check_unchanged(tensor: Tensor, version: int, name: str) -> None:
+    """Autograd skips this check of its own for tensors that pass through hooks."""
+    if tensor._version != version:
+        raise RuntimeError(
+            f"{name} of shape {tuple(tensor.shape)}, needed for gradient computation, "
+            "has been modified by an inplace operation since forward"
+        )

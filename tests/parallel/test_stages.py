@@ -1,0 +1,103 @@
+"""Every stage and setting trains as one process does."""
+
+import pytest
+import torch
+
+import dpcourse as dp
+from tests.parallel.parity import Job, Net, Recipe, sgd
+
+
+def accumulating(syncs):
+    def loop(job):
+        for step in range(3):
+            for micro, sync in enumerate(syncs):
+                if sync:
+                    job.backward(lambda rank: job.loss(step, micro, rank))
+                else:
+                    with job.no_sync():
+                        job.backward(lambda rank: job.loss(step, micro, rank))
+            job.step()
+
+    return loop
+
+
+LOOPS = {
+    "plain": Job.train,
+    "no_sync": accumulating([False, False, True]),
+    "reduce each": accumulating([True, True, True]),
+    "both": accumulating([True, False, True, False, True]),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_every_stage_matches_one_process(size, loop, device, ranks):
+    Recipe(loop=LOOPS[loop]).check(ranks(size, exactly=True), device)
+
+
+@pytest.mark.parametrize("strict", ["0", "1"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"collectives": "ring"},
+        {"collectives": "native"},
+        {"prefetch": 0},
+        {"prefetch": 2},
+        {"reshard_after_forward": False},
+        {"units": None, "bucket_mb": 25},
+        {"units": [], "bucket_mb": 0},
+        {"units": [torch.nn.Linear, torch.nn.LayerNorm]},
+    ],
+    ids=str,
+)
+def test_settings_do_not_change_the_result(options, strict, device, ranks, monkeypatch):
+    monkeypatch.setenv("DPCOURSE_STRICT", strict)
+    Recipe(loop=LOOPS["both"], optimizers=(sgd,), options=options).check(ranks(3), device)
+
+
+@pytest.mark.parametrize("collectives", ["ring", "native"])
+@pytest.mark.parametrize(("size", "shard_size"), [(4, 2), (6, 3), (3, 1)])
+def test_hybrid_sharding(size, shard_size, collectives, device, ranks, monkeypatch):
+    def loop(job):
+        job.backward(lambda rank: job.loss(rank))
+        job.seen.append(job.clip(0.1))
+        LOOPS["both"](job)
+
+    monkeypatch.setenv("DPCOURSE_STRICT", "1")
+    options = {"shard_size": shard_size, "collectives": collectives}
+    Recipe(loop=loop, optimizers=(sgd,), options=options).check(ranks(size, exactly=True), device)
+
+
+def test_headers_can_be_switched_off(monkeypatch):
+    monkeypatch.setenv("DPCOURSE_CHECKS", "0")
+    Recipe(loop=LOOPS["both"], optimizers=(sgd,)).check()
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "LBFGS", "Muon"])
+def test_ddp_works_with_optimizers_that_need_whole_tensors(name):
+    def make(params):
+        if name == "LBFGS":
+            return torch.optim.LBFGS(params, max_iter=3, line_search_fn="strong_wolfe")
+        return getattr(torch.optim, name)([p for p in params if p.dim() == 2])
+
+    def train(job):
+        def closure():
+            job.model.zero_grad()
+            losses = [job.loss(rank) for rank in job.ranks]
+            loss = sum(losses) / len(losses)
+            loss.backward()
+            return loss
+
+        for _ in range(2):
+            job.optimizer.step(closure)
+        return job.model.state_dict()
+
+    def on_a_rank():
+        model, _ = Recipe(Net).start(sgd, seed=dp.rank())
+        model = dp.DDP(model, bucket_mb=0.001)
+        return train(Job(model, make(model.parameters()), 3, stage=0))
+
+    expected = train(Job(*Recipe(Net).start(make, seed=0), 3))
+    for state in dp.run(on_a_rank, world_size=3, device="cpu"):
+        torch.testing.assert_close(state, expected, rtol=0, atol=1e-9)
