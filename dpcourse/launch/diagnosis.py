@@ -105,17 +105,8 @@ def _mismatch(ranks: Ranks) -> Verdict | None:
         if found.over_collective and state.status.operation
         for rank in (*state.status.operation.members, found.peer)
     }
-    calls = {
-        rank: (str(operation), operation.members) if operation.number else "an exchange"
-        for rank in involved
-        if (operation := ranks[rank].status.operation)
-    }
-    if split := _odd_one_out(calls):
-        advice = (
-            "Every rank must call the same collectives, with the same sizes and dtypes, and at "
-            "stage 3 the same units, in the same order. No data was mixed."
-        )
-        return Verdict(split[0], "mismatch", _contrast(ranks, *split), advice)
+    if verdict := _different_calls(ranks, involved):
+        return verdict
 
     # Bare exchanges differ from rank to rank anyway: blame the one in most quarrels, and in a
     # tie the sender, of whom the message speaks first.
@@ -129,6 +120,20 @@ def _mismatch(ranks: Ranks) -> Verdict | None:
     cause = message.removeprefix(f"rank {rank} ") if named else f"is out of step: {message}"
     advice = "A send and its receive must agree in size and dtype. No data was mixed."
     return Verdict(rank, "mismatch", cause, advice)
+
+
+def _different_calls(ranks: Ranks, involved: Iterable[int]) -> Verdict | None:
+    calls = {
+        rank: (str(operation), operation.members) if operation.number else "an exchange"
+        for rank in involved
+        if (operation := ranks[rank].status.operation)
+    }
+    advice = (
+        "Every rank must call the same collectives, with the same sizes and dtypes, and at "
+        "stage 3 the same units, in the same order. No data was mixed."
+    )
+    split = _odd_one_out(calls)
+    return split and Verdict(split[0], "mismatch", _contrast(ranks, *split), advice)
 
 
 def _early_return(ranks: Ranks) -> Verdict | None:
@@ -155,8 +160,9 @@ def _deadlock(ranks: Ranks) -> Verdict | None:
             del waits[rank]
     if not waits:
         return None
-    names = {rank: getattr(ranks[rank].status.operation, "name", "") for rank in waits}
-    rank = split[0] if (split := _odd_one_out(names)) else min(waits)
+    if verdict := _different_calls(ranks, waits):  # they never got to compare headers
+        return verdict
+    rank = min(waits)
     path: dict[int, Need] = {}
     while rank not in path:
         path[rank] = next(need for need in waits[rank] if need.peer in waits)

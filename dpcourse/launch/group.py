@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,9 @@ from dpcourse.comm.world import world
 from dpcourse.errors import Unsupported
 from dpcourse.launch import settings
 from dpcourse.launch.settings import Backend
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 
 def init(
@@ -47,7 +51,8 @@ def init(
             os.environ.setdefault(name, value)
 
     own = claim_device(backend, rank, _number("LOCAL_RANK", default=rank))
-    join(None if launched else dist.HashStore(), rank, size, own, timeout, link)
+    store = None if launched else dist.HashStore()  # type: ignore[attr-defined]
+    join(store, rank, size, own, timeout, link)
     atexit.unregister(_leave)
     atexit.register(_leave, os.getpid())
 
@@ -63,7 +68,7 @@ def claim_device(backend: Backend, rank: int, local_rank: int) -> torch.device:
 
 
 def join(
-    store: dist.Store | None,
+    store: Store | None,
     rank: int,
     size: int,
     device: torch.device,

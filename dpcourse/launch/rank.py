@@ -50,7 +50,8 @@ def main(job: Job, rank: int, descriptor: int) -> NoReturn:
         watcher.channel.send(Status("ready"))
         watcher.started.wait()
 
-        store = dist.FileStore(str(job.folder / "store"), job.world_size)  # it listens on nothing
+        # Unlike a TCPStore, this listens on nothing and looks up no host name.
+        store = dist.FileStore(str(job.folder / "store"), job.world_size)  # type: ignore[attr-defined]
         store.set_timeout(timedelta(seconds=job.timeout))
         group.join(store, rank, job.world_size, device, job.timeout, job.link)
         shared = world()
@@ -121,7 +122,7 @@ def _print_by_line() -> None:
         text = usual(message, category, filename, *rest, **more)
         return text.replace(filename, short_path(filename), 1)
 
-    warnings.formatwarning = without_our_paths  # type: ignore[assignment]
+    warnings.formatwarning = without_our_paths
 
 
 def _flush() -> None:

@@ -30,7 +30,7 @@ class RankError(RuntimeError):
         summary: the report's first line, "rank 2 …", with the cause.
         rows: a line for each rank: what it was in or waiting for, and the user's line.
         error_type, error_message, traceback: the exception of the rank at fault, as text.
-            They are empty unless `kind` is "raised" or "mismatch".
+            For a mismatch, that of a rank which noticed it. They are empty if there was none.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ def build_error(verdict: Verdict, ranks: Ranks, sources: Sources) -> RankError:
     parts = [f"rank {verdict.rank} {verdict.cause}", textwrap.indent("\n".join(rows), "  ")]
     failure = culprit.status.failure if verdict.kind in ("raised", "mismatch") else None
     if verdict.kind == "mismatch" and (failure is None or failure.is_symptom):  # a peer noticed
-        failure = next(state.status.failure for state in ranks if state.nature == "out of step")
+        failure = next((s.status.failure for s in ranks if s.nature == "out of step"), None)
 
     if failure is not None and verdict.kind == "raised":
         parts.append(f"On rank {verdict.rank}:\n{failure.traceback}")

@@ -55,7 +55,7 @@ def users_line(stack: Iterable[Frame]) -> CallSite | None:
     """The innermost line that the user wrote; failing that, one of a library that they call."""
     sites = [frame.site for frame in stack if is_users(frame.file)]
     own = [site for site in sites if f"-packages{os.sep}" not in site.file]
-    return (own or sites or [None])[-1]
+    return next(reversed(own or sites), None)
 
 
 def raw_call(stack: tuple[Frame, ...]) -> str | None:

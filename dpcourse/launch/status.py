@@ -118,7 +118,7 @@ class RankState:
         """That of its failure. NCCL's watchdog does not raise on a timeout: it aborts."""
         if self.died and "Watchdog caught collective operation timeout" in self.last_words:
             return "timed out"
-        return self.status.failure and self.status.failure.nature
+        return self.status.failure.nature if self.status.failure else None
 
 
 def _nature(
