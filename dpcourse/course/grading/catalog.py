@@ -1,0 +1,110 @@
+"""What an exercise is, the list of them all, and finding one by what a learner types."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from dpcourse.course.grading import graders
+
+if TYPE_CHECKING:
+    from dpcourse.course.grading.trial import Trial
+
+Kind = Literal["build", "debug", "estimate"]
+Grader = Callable[["Trial"], None]
+
+RING = ("dpcourse.comm.ring",)
+WHOLE_PACKAGE = ("dpcourse",)
+
+
+@dataclass(frozen=True)
+class Exercise:
+    name: str  # the stem of its file
+    kind: Kind
+    difficulty: int  # of 5
+    minutes: int
+    hints: Sequence[str]
+    grader: Grader
+    world_sizes: Sequence[int]  # the most telling first: grading stops at the first failure
+    allows: Sequence[str]  # modules of the package that the answer may build on
+    forbids: Sequence[str]  # modules of torch that would do the task for it
+    cpu_seconds: float  # one call that computes for longer is taken for an endless loop
+
+    @property
+    def notebook(self) -> int:
+        return int(self.name[:2])
+
+
+_registered: dict[str, Exercise] = {}
+
+
+def exercise(
+    name: str,
+    kind: Kind,
+    *,
+    difficulty: int,
+    minutes: int,
+    hints: Sequence[str],
+    world_sizes: Sequence[int] = (1,),
+    allows: Sequence[str] = (),
+    forbids: Sequence[str] = (),
+    cpu_seconds: float = 4,
+) -> Callable[[Grader], Grader]:
+    """Register the decorated function as the grader of `exercises/NAME.py`."""
+
+    def register(grader: Grader) -> Grader:
+        _registered[name] = Exercise(
+            name,
+            kind,
+            difficulty,
+            minutes,
+            hints,
+            grader,
+            world_sizes,
+            allows,
+            forbids,
+            cpu_seconds,
+        )
+        return grader
+
+    return register
+
+
+def catalog() -> dict[str, Exercise]:
+    """Every exercise by name, in the order of the course."""
+    for module in pkgutil.iter_modules(graders.__path__):
+        importlib.import_module(f"{graders.__name__}.{module.name}")
+    return dict(sorted(_registered.items(), key=lambda item: item[1].notebook))
+
+
+class UnknownExercise(ValueError):
+    """No exercise has this name. The message suggests the near ones."""
+
+
+def select(name: str | int | None) -> list[Exercise]:
+    """All the exercises, a notebook's by its number, or one by its name or its file's path."""
+    everything = catalog()
+    if name is None:
+        return list(everything.values())
+    text = str(name).strip().replace("\\", "/").rpartition("/")[2].removesuffix(".py")
+    if text in everything:
+        return [everything[text]]
+    if text.isdecimal() and len(text) < 5:
+        if found := [each for each in everything.values() if each.notebook == int(text)]:
+            return found
+        raise UnknownExercise(f"notebook {text} has no exercises: notebooks 01 to 12 do")
+    near = [known for known in everything if len(text) > 2 and text.lower() in known]
+    near = near or difflib.get_close_matches(text.lower(), everything, n=3, cutoff=0.55)
+    advice = f"Did you mean {' or '.join(near)}?" if near else "`dpcourse check` lists them all."
+    raise UnknownExercise(f"there is no exercise {name!r}. {advice}")
+
+
+def select_one(name: str | int | None) -> Exercise:
+    found = select(name)
+    if len(found) > 1:
+        raise UnknownExercise(f"name one exercise, such as {found[0].name}")
+    return found[0]

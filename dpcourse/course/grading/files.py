@@ -1,0 +1,58 @@
+"""Where the learner's answers and the model answers are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from dpcourse.course.folder import shipped
+from dpcourse.course.grading.catalog import Exercise, catalog
+from dpcourse.course.grading.starter import same_code, starter
+
+
+class NoCourseHere(FileNotFoundError):
+    """The working directory is not inside a copy of the course."""
+
+
+def course_folder(*, solutions: bool = False) -> Path:
+    """The working directory, or the nearest one above it, that holds the course."""
+    here = Path.cwd()
+    signs = [f"{part}/{name}.py" for name in catalog() for part in ("exercises", "solutions")]
+    for folder in (here, *here.parents):
+        with suppress(OSError):  # someone else's folder
+            if any((folder / sign).is_file() for sign in signs):
+                return folder
+            if (folder / "notebooks" / "02_ring_all_reduce.ipynb").is_file():
+                return folder
+    if solutions:
+        return shipped()
+    raise NoCourseHere(
+        f"there are no exercises in {here} or above it. "
+        "Go to your copy of the course, or make one with `dpcourse init DIR`"
+    )
+
+
+def is_untouched(exercise: Exercise, source: bytes, folder: Path) -> bool:
+    return any(same_code(source, original) for original in _starters(exercise, folder))
+
+
+def restore(exercise: Exercise, folder: Path) -> Path:
+    """Write the exercise as it ships. Raises FileExistsError rather than replace an answer."""
+    text = next(_starters(exercise, folder), None)
+    if text is None:
+        raise FileNotFoundError(f"it is made from solutions/{exercise.name}.py, which is missing")
+    path = folder / "exercises" / f"{exercise.name}.py"
+    path.parent.mkdir(exist_ok=True)
+    with path.open("x", encoding="utf-8") as file:
+        file.write(text)
+    return path
+
+
+def _starters(exercise: Exercise, folder: Path) -> Iterator[str]:
+    """From this version's solution, then from the folder's, which an older one may have made."""
+    for root in dict.fromkeys((shipped(), folder)):
+        with suppress(OSError, ValueError, SyntaxError):
+            solution = (root / "solutions" / f"{exercise.name}.py").read_text("utf-8")
+            if "# --- answer\n" in solution:
+                yield starter(solution)

@@ -1,0 +1,195 @@
+"""Notebook 04."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpcourse.comm.ring import ring_all_reduce
+from dpcourse.course.grading.catalog import RING, exercise
+from dpcourse.course.grading.cost import amount
+from dpcourse.course.grading.props import Layers, flat, gradients_of, same_gradients
+from dpcourse.course.grading.trial import Trial
+
+_LAYERS, _WIDTH, _BUCKETS = 12, 6, 4
+
+
+@exercise(
+    "04_bucket_assignment",
+    "build",
+    difficulty=2,
+    minutes=20,
+    world_sizes=(3, 2),
+    hints=(
+        "Walk the indices from last to first, as backward does. The cap is in bytes: `p.nbytes`.",
+        "Keep one open bucket for each dtype, so that a parameter of another dtype does not close "
+        "it.",
+        "A bucket is complete when its lowest index has a gradient. Sort by that at the end.",
+    ),
+)
+def bucket_assignment(t: Trial) -> None:
+    for dtypes in ([torch.float32], *[[torch.float32, torch.float64, torch.bfloat16]] * 3):
+        parameters = [
+            nn.Parameter(
+                t.randn(t.random.choice((1, 3, 5, 8, 40)), 4, dtype=t.random.choice(dtypes)),
+                requires_grad=t.random.random() < 0.85,
+            )
+            for _ in range(24)
+        ]
+        cap = t.random.choice((256, 384, 512))
+        with t.case(f"with 24 parameters of {len(dtypes)} dtype(s) and a cap of {cap} bytes"):
+            buckets = [list(bucket) for bucket in t.answer.assign_buckets(list(parameters), cap)]
+        _check_buckets(t, buckets, parameters, cap)
+        with t.case(f"reducing your {len(buckets)} buckets, capped at {cap} bytes"):
+            for bucket in buckets:
+                ring_all_reduce(flat(parameters[index] for index in bucket))
+        fewest = sum(_fewest(parameters, dtype, cap) for dtype in dtypes)
+        t.hops_at_most(2 * (t.size - 1) * fewest, f"{fewest} buckets are enough, and take {{}}")
+
+
+def _check_buckets(
+    t: Trial, buckets: list[list[int]], parameters: Sequence[Tensor], cap: int
+) -> None:
+    trainable = [index for index, p in enumerate(parameters) if p.requires_grad]
+    placed = sorted(index for bucket in buckets for index in bucket)
+    t.require(
+        placed == trainable and all(buckets),
+        f"The buckets hold {placed}. They should hold each trainable parameter once, {trainable}, "
+        "and none should be empty.",
+    )
+    t.require(all(each == buckets for each in t.everyones(buckets)), "The ranks' buckets differ.")
+    for bucket in buckets:
+        dtype, size = parameters[bucket[0]].dtype, sum(parameters[i].nbytes for i in bucket)
+        span = [i for i in trainable if min(bucket) <= i <= max(bucket)]
+        rules = {
+            "mixes dtypes": any(parameters[i].dtype != dtype for i in bucket),
+            f"holds {size} bytes, over the cap": size > cap and len(bucket) > 1,
+            "skips a parameter of its dtype, so it would wait longer than it need": any(
+                parameters[i].dtype == dtype and i not in bucket for i in span
+            ),
+        }
+        broken = next((rule for rule, is_broken in rules.items() if is_broken), None)
+        t.require(broken is None, f"Bucket {bucket} {broken}.")
+    early, late = next(((a, b) for a, b in pairwise(buckets) if min(a) < min(b)), ([], []))
+    t.require(not early, f"Bucket {late} is complete before {early}, but is listed after it.")
+
+
+def _fewest(parameters: Sequence[Tensor], dtype: torch.dtype, cap: int) -> int:
+    count, room = 0, -1
+    for size in (p.nbytes for p in parameters if p.requires_grad and p.dtype == dtype):
+        count, room = (count, room - size) if size <= room else (count + 1, cap - size)
+    return count
+
+
+@exercise(
+    "04_bucket_order",
+    "debug",
+    difficulty=3,
+    minutes=20,
+    world_sizes=(2, 3),
+    allows=RING,
+    hints=(
+        "Messages carry no bucket number. A rank's first all-reduce meets every other rank's "
+        "first, whatever is in them.",
+        "All ranks must launch in one order, such as that of the list, even if buckets fill in "
+        "another.",
+        "Keep the index of the next bucket to launch. Whenever a gradient arrives, launch from "
+        "there for as long as buckets are full: there may be several.",
+    ),
+)
+def bucket_order(t: Trial) -> None:
+    def reducer(model: Layers) -> Any:
+        backwards, size = list(model.parameters())[::-1], _LAYERS // _BUCKETS
+        return t.answer.Reducer([backwards[i : i + size] for i in range(0, _LAYERS, size)])
+
+    straight = list(range(_LAYERS))
+    swapped = [0, 1, 2, 6, 7, 8, 3, 4, 5, 9, 10, 11]
+    _reduce_in_backward(t, reducer, [[swapped if r % 2 else straight for r in range(t.size)]] * 2)
+
+
+@exercise(
+    "04_late_launch",
+    "debug",
+    difficulty=2,
+    minutes=15,
+    world_sizes=(2, 3),
+    allows=RING,
+    hints=(
+        "Print which parameters share a bucket. When does the last of them get its gradient?",
+        "A bucket should hold neighbours, so that the last layers' bucket fills first.",
+        "A job that is waited for as soon as it is submitted overlaps with nothing. Keep the "
+        "handle, and wait in `finish`.",
+    ),
+)
+def late_launch(t: Trial) -> None:
+    orders = [[list(range(_LAYERS))] * t.size] * 2
+    _reduce_in_backward(t, lambda m: t.answer.Reducer(list(m.parameters()), _BUCKETS), orders)
+
+
+def _reduce_in_backward(
+    t: Trial, make_reducer: Callable[[Layers], Any], steps: list[list[list[int]]]
+) -> None:
+    """`steps[step][rank]` is the order in which that rank applies the layers."""
+    build = t.builder(lambda: Layers(_LAYERS, _WIDTH))
+    model, plain = build(), build()
+    near_the_end: list[tuple[int, int]] = []
+    next(model.parameters()).register_hook(
+        lambda _: near_the_end.append((t.jobs.traffic.sent, t.jobs.bytes_in_flight))
+    )
+    with t.case("making the Reducer"):
+        reducer = make_reducer(model)
+    for step, orders in enumerate(steps, 1):
+        batches = t.randn(t.size, 3, _WIDTH)
+        model.zero_grad()
+        with t.case(f"in step {step}, with {_LAYERS} layers in {_BUCKETS} buckets"):
+            model(batches[t.rank], orders[t.rank]).backward()
+            reducer.finish()
+        loss = torch.stack([plain(x, order) for x, order in zip(batches, orders, strict=True)])
+        same_gradients(t, model, gradients_of(loss.mean(), plain))
+        each = 2 * t.lap(_LAYERS * _WIDTH**2 // _BUCKETS)
+        t.sent_at_most(_BUCKETS * each, "one all-reduce of each bucket sends {}")
+        t.hops_at_most(_BUCKETS * 2 * (t.size - 1), "one all-reduce of each bucket takes {}")
+        sent, in_flight = near_the_end[-1]
+        t.require(
+            sent >= (_BUCKETS - 1) * each,
+            f"Values right, but when backward reached its last gradient only {amount(sent)} had "
+            f"been launched; all buckets but the last, {amount((_BUCKETS - 1) * each)}, could be.",
+        )
+        t.require(
+            in_flight >= each,
+            "Values right, but backward stood still while the buckets were reduced: when it "
+            "reached its last gradient, nothing was in flight.",
+        )
+
+
+@exercise(
+    "04_exposed_tail",
+    "estimate",
+    difficulty=2,
+    minutes=10,
+    hints=(
+        "Keep one number: the time at which the link is next free.",
+        "A bucket starts at the later of two times: when it is full, and when the link is free.",
+    ),
+)
+def exposed_tail(t: Trial) -> None:
+    for _ in range(60):
+        count = t.random.randint(2, 7)
+        ready = [float(t.random.randint(5, 300)) for _ in range(count)]
+        if t.random.random() < 0.7:
+            ready.sort()
+        durations = [float(t.random.randint(5, 120)) for _ in range(count)]
+        backward = max(ready) + t.random.choice((0, 0, 30, 200))
+        # The link works without a pause from some bucket's arrival to the end.
+        end = max(ready[i] + sum(durations[i:]) for i in range(count))
+        advice = {
+            "Nothing is exposed here, and a time cannot be negative.": end - backward,
+            "The link stands idle until a bucket is full.": max(0, sum(durations) - backward),
+            "The last bucket may have to wait for the ones before it.": durations[-1],
+        }
+        times = {"ready": ready, "durations": durations, "backward": backward}
+        t.estimate("exposed", max(0.0, end - backward), advice, **times)

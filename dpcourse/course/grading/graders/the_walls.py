@@ -1,0 +1,162 @@
+"""Notebook 11."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpcourse.course.gpt import GPT, Block, next_token_loss
+from dpcourse.course.grading.catalog import RING, WHOLE_PACKAGE, exercise
+from dpcourse.course.grading.props import flat, gradients_of, same_gradients
+from dpcourse.course.grading.trial import Trial
+from dpcourse.parallel.api import parallelize
+from dpcourse.parallel.weights import full_state_dict
+
+
+class _Gate(nn.Module):
+    """A block with few weights, which saves two tensors of its input's size for backward."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(0.1 * torch.randn(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + (x * self.gain).tanh()
+
+
+@exercise(
+    "11_recompute",
+    "build",
+    difficulty=4,
+    minutes=35,
+    world_sizes=(3, 1),
+    allows=RING,
+    forbids=("torch.utils.checkpoint",),
+    hints=(
+        "Run forward under `torch.no_grad()`, keeping only some of the blocks' inputs. Then go "
+        "backwards: run a stretch again with gradients on, and backpropagate through it.",
+        "Start a stretch from `kept.detach().requires_grad_()`. After `output.backward(gradient)`, "
+        "its `.grad` is the gradient for the stretch before.",
+        "With stretches of s blocks you hold L/s inputs and 2s saved tensors. That is least near "
+        "s = √(L/2).",
+    ),
+)
+def recompute(t: Trial) -> None:
+    for depth in (41, 1):
+        _recompute_case(t, depth)
+
+
+def _recompute_case(t: Trial, depth: int) -> None:
+    width, tokens = 6, 600
+    model = t.builder(lambda: nn.Sequential(*(_Gate(width) for _ in range(depth))))()
+    batches = t.randn(t.size, tokens, width)
+    expected = gradients_of(model(batches).square().mean(), model)
+    calls: Counter[nn.Module] = Counter()
+    for block in model:
+        block.register_forward_pre_hook(lambda module, _: calls.update([module]))
+    x = batches[t.rank]
+    with t.case(f"with {depth} blocks and an x of {x.nbytes:,} bytes", with_memory=depth > 1):
+        t.answer.backpropagate(list(model), x, lambda output: output.square().mean())
+    same_gradients(t, model, expected)
+    t.peak_at_most(32 * x.nbytes, "32 activations are {}")
+    most = max(calls.values(), default=0)
+    t.require(most <= 2, f"Values right, but a block ran forward {most} times; twice is enough.")
+    t.sent_at_most(2 * depth * t.lap(width), "one all-reduce of the gradients sends {}")
+
+
+@exercise(
+    "11_slow_job",
+    "debug",
+    difficulty=3,
+    minutes=20,
+    world_sizes=(4, 3),
+    allows=WHOLE_PACKAGE,
+    cpu_seconds=20,
+    hints=(
+        "Go down the notebook's checklist, one setting at a time. The grader reports one symptom "
+        "at a time.",
+        "Every unit costs three collectives a step, and a LayerNorm is a few hundred bytes. What "
+        "should a unit be?",
+        "`prefetch` is how many units are gathered ahead, and `shard_size` is how many ranks share "
+        "one copy of the model.",
+    ),
+)
+def slow_job(t: Trial) -> None:
+    node_size = 2 if t.size == 4 else t.size
+    build = t.builder(lambda: GPT(vocab=16, width=24, blocks=6, heads=2, context=2))
+    tokens, targets = t.randint(16, 2, t.size, 1, 2)
+    plain = build()
+    gradients = gradients_of(next_token_loss(plain(tokens[:, 0]), targets[:, 0]), plain)
+    expected = flat(plain.parameters()) - 0.1 * flat(gradients)
+    block = flat(plain.blocks[0].parameters()).nbytes
+
+    def one_step(prepare: Callable[[nn.Module, Any], Any], label: str) -> list[int]:
+        prefetched: list[int] = []
+        with t.case(label, with_memory=True):
+            model = build()
+            model.blocks[2].attention.out.register_forward_hook(
+                lambda *_: prefetched.append(t.jobs.bytes_in_flight)
+            )
+            wrapped, optimizer = prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+            t.forget_so_far()
+            next_token_loss(wrapped(tokens[t.rank]), targets[t.rank]).backward()
+            optimizer.step()
+        t.same(
+            flat(full_state_dict(wrapped).values()).to(t.device),
+            expected,
+            "the list of all weights",
+        )
+        return prefetched
+
+    one_step(
+        lambda m, o: parallelize(m, o, stage=3, units=[Block], shard_size=node_size),
+        "in a tuned job",
+    )
+    tuned = t.cost
+    prefetched = one_step(
+        lambda m, o: t.answer.prepare(m, o, node_size), f"in nodes of {node_size}"
+    )
+    t.hops_at_most(int(1.25 * tuned.hops), "a tuned job takes at most {}")
+    t.require(all(prefetched), "Values right, but nothing was in flight while a block computed.")
+    nodes = [rank // node_size for rank in range(t.size)]
+    t.at_most(
+        t.cost.between_nodes(nodes),
+        1.05 * tuned.between_nodes(nodes),
+        "a rank sent {} to other nodes",
+        "a tuned job sends at most {}",
+    )
+    t.peak_at_most(tuned.peak + 1.2 * block, "a GPU of this cluster has {}")
+
+
+@exercise(
+    "11_rank_limit",
+    "estimate",
+    difficulty=3,
+    minutes=20,
+    hints=(
+        "Write a step's compute time and its communication time as functions of d, and set one "
+        "below the other. Much cancels.",
+        "Compute is 6Ψ·tokens/(d·flops). Three laps of 2Ψ bytes take 6Ψ(d−1)/(d·bandwidth).",
+        "The activations of one sequence are the part of memory that d does not divide.",
+    ),
+)
+def rank_limit(t: Trial) -> None:
+    for _ in range(50):
+        tokens, sequence = t.random.choice((2**20, 2**22, 2**24)), t.random.choice((2048, 8192))
+        flops, bandwidth = (
+            t.random.choice((149, 419, 601)) * 1e12,
+            t.random.choice((12, 50, 450)) * 1e9,
+        )
+        network, batch = int(tokens * bandwidth / flops) + 1, tokens // sequence
+        expected = (network, "network") if network < batch else (batch, "batch")
+        advice = {"A rank sends (d−1)/d of a lap, not all of it.": (network - 1, "network")}
+        job = {"tokens": tokens, "sequence": sequence, "flops": flops, "bandwidth": bandwidth}
+        t.estimate("most_ranks", expected, advice, **job)
+        params, activations = t.random.randint(1, 400) * 1e9, t.random.randint(5, 110) * 1e9 + 3e7
+        fits = (d for d in range(1, 10_000) if 16 * params / d + activations <= 80e9)
+        memory = {"params": params, "activations": activations, "capacity": 80e9}
+        t.estimate("fewest_ranks", next(fits, None), **memory)

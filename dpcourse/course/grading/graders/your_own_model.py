@@ -1,0 +1,179 @@
+"""Notebook 12."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dpcourse.course.gpt import GPT, next_token_loss
+from dpcourse.course.grading.catalog import WHOLE_PACKAGE, exercise
+from dpcourse.course.grading.props import Layers, flat
+from dpcourse.course.grading.trial import Trial
+from dpcourse.parallel.api import parallelize
+from dpcourse.parallel.weights import full_state_dict
+
+
+@exercise(
+    "12_reshard_checkpoint",
+    "build",
+    difficulty=3,
+    minutes=30,
+    world_sizes=(3, 5, 1),
+    hints=(
+        "Think in positions of the whole vector. Write a function that gives the range that a rank "
+        "owns under a world size, cut off at `total`.",
+        "What rank a sends to rank b is the overlap of a's old range with b's new one. Both ends "
+        "can work that out alone.",
+        "Collect all your sends and receives, and give them to one `exchange` as lists. Then no "
+        "order can deadlock. A message to yourself is just a copy.",
+    ),
+)
+def reshard_checkpoint(t: Trial) -> None:
+    d, fewer = t.size, max(1, t.size - 1)
+    for old, new, total in (
+        (d, fewer, 60 * d + 1),
+        (fewer, d, 97),
+        (1, d, 41),
+        (d, d, 50),
+        (d, 1, 33),
+        (fewer, d, d + 1),
+    ):
+        whole = t.randn(total)
+        shard = _padded_shard(whole, old, t.rank)
+        with t.case(
+            f"with {total} elements going from {old} shards to {new}", with_memory=total > 100
+        ):
+            result = t.answer.reshard(shard, total, old, new)
+        expected = _padded_shard(whole, new, t.rank)
+        t.same(result, expected, "the new shard")
+        before, after = math.ceil(total / old), math.ceil(total / new)
+        moving = sum(index // before != index // after for index in range(total))
+        t.at_most(t.cost.total, 8 * moving, "the ranks sent {} in all", "only {} change owner")
+        t.peak_at_most(8 * (3 * after + before), "three new shards and an old one are {}")
+
+
+def _padded_shard(whole: Tensor, count: int, rank: int) -> Tensor:
+    rows = F.pad(whole, (0, -len(whole) % count)).view(count, -1)
+    return rows[rank].clone() if rank < count else whole.new_empty(0)
+
+
+@exercise(
+    "12_resume",
+    "debug",
+    difficulty=2,
+    minutes=20,
+    world_sizes=(2, 3),
+    allows=WHOLE_PACKAGE,
+    cpu_seconds=10,
+    hints=(
+        "List everything in the loop that changes from step to step. Which of those does the "
+        "checkpoint hold?",
+        "The scheduler has a `state_dict()`, which can go in `extra`.",
+        "The step number has to choose the batch too. Skip what was used before the stop, with "
+        "`itertools.islice`.",
+    ),
+)
+def resume(t: Trial) -> None:
+    steps, stop = 7, 3
+    build, batches = t.builder(lambda: Layers(2, 6)), t.randn(steps, t.size, 2, 6)
+
+    def schedule(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LambdaLR:
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+    plain = build()
+    optimizer = torch.optim.AdamW(plain.parameters(), lr=0.05)
+    scheduler = schedule(optimizer)
+    for batch in batches:
+        optimizer.zero_grad()
+        plain(batch).backward()
+        optimizer.step()
+        scheduler.step()
+
+    for until in (stop, stop + 2, steps):
+        fresh = build()
+        model, optimizer = parallelize(
+            fresh, torch.optim.AdamW(fresh.parameters(), lr=0.05), stage=2
+        )
+        seen: list[Tensor] = []
+        scheduler = schedule(optimizer)
+        fresh.register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0]))  # type: ignore[misc]
+        done = {stop: 0, stop + 2: stop, steps: stop + 2}[until]
+        with t.case(f"in a run from step {done} to step {until}"):
+            t.answer.train(
+                model, optimizer, scheduler, iter(batches[:, t.rank]), until, t.scratch / "run"
+            )
+        t.require(len(seen) == until - done, f"It took {len(seen)} steps, not {until - done}.")
+        t.require(
+            torch.equal(torch.stack(seen), batches[done:until, t.rank]),
+            "It trained on other batches than a run that was never stopped.",
+        )
+        rate, wanted = optimizer.param_groups[0]["lr"], 0.05 / (1 + until)
+        t.require(
+            math.isclose(rate, wanted),
+            f"The learning rate ended at {rate:.4g}; with no stop it would be {wanted:.4g}.",
+        )
+    weights = flat(full_state_dict(model).values()).to(t.device)
+    t.same(weights, flat(plain.parameters()), "the list of all weights")
+
+
+@exercise(
+    "12_zero3_capstone",
+    "build",
+    difficulty=5,
+    minutes=120,
+    world_sizes=(3, 2),
+    cpu_seconds=30,
+    hints=(
+        "Go in three steps, checking each: a ring reduce-scatter and all-gather on a padded flat "
+        "tensor; right values with everything gathered all the time; then the freeing.",
+        "Make a unit of each embedding, each block, the norm and the head. Give a unit one flat "
+        "buffer, point each `p.data` into it, and keep your chunk as an `nn.Parameter` for AdamW.",
+        "Autograd saves the weights, so dropping references frees nothing. Free with "
+        "`flat.untyped_storage().resize_(0)`, and resize it back before you gather into it.",
+        "Gather in a forward pre-hook. In a forward hook, free, and register a hook on the output "
+        "that gathers again when its gradient arrives.",
+        "Count post-accumulate-grad hooks. When a unit has all its gradients, reduce-scatter them "
+        "into the shard's `.grad`, set them to None, and free the unit.",
+    ),
+)
+def zero3_capstone(t: Trial) -> None:
+    vocab, steps, lr = 31, 2, 0.01
+    build = t.builder(lambda: GPT(vocab=vocab, width=32, blocks=12, heads=2, context=3))
+    tokens, targets = t.randint(vocab, 2, steps, t.size, 1, 3)
+    plain, expected_losses = build(), []
+    optimizer = torch.optim.AdamW(plain.parameters(), lr=lr)
+    for x, y in zip(tokens, targets, strict=True):
+        optimizer.zero_grad()
+        logits = plain(x[:, 0])
+        next_token_loss(logits, y[:, 0]).backward()
+        expected_losses.append(next_token_loss(logits[t.rank, None], y[t.rank]).item())
+        optimizer.step()
+    size, block = len(flat(plain.parameters())), flat(plain.blocks[0].parameters()).nbytes
+
+    with t.case(f"in {steps} steps of a GPT with Ψ = {size:,}", with_memory=True):
+        trainer = t.answer.Zero3(build(), lr)
+        t.forget_so_far()
+        losses = [
+            float(trainer.step(x[t.rank], y[t.rank])) for x, y in zip(tokens, targets, strict=True)
+        ]
+    training = t.cost
+    as_tensor = torch.tensor([losses, expected_losses], dtype=torch.float64)
+    t.same(as_tensor[0], as_tensor[1], "the list of losses, by step,", tolerance=1e-7)
+    with t.case("in full_state_dict"):
+        state = trainer.full_state_dict()
+    for name, weight in plain.state_dict().items():
+        t.same(state.get(name), weight, name, tolerance=1e-7)
+
+    t.describe(f"in {steps} steps of a GPT with Ψ = {size:,}")
+    t.cost = training
+    t.only_to(1)
+    t.sent_at_most(1.01 * steps * 3 * t.lap(size), "the budget is {}")
+    t.hops_at_most(steps * 3 * _units(plain) * (t.size - 1), "a unit for each block takes {}")
+    t.peak_at_most(4 * 8 * size / t.size + 6 * block, "the budget is {}")
+
+
+def _units(model: GPT) -> int:
+    return len(model.blocks) + sum(not isinstance(m, nn.ModuleList) for m in model.children())

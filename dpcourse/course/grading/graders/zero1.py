@@ -1,0 +1,135 @@
+"""Notebook 05."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import nn
+
+from dpcourse.course.grading.catalog import RING, exercise
+from dpcourse.course.grading.props import flat
+from dpcourse.course.grading.trial import Trial
+
+
+@exercise(
+    "05_sharded_adam",
+    "build",
+    difficulty=3,
+    minutes=40,
+    world_sizes=(4, 1, 3),
+    allows=RING,
+    forbids=("torch.optim",),
+    hints=(
+        "Picture all the parameters end to end, padded with zeros to a multiple of d. Write one "
+        "helper that builds this from a list of tensors; it serves weights, gradients and decay.",
+        "Your shard cuts across tensors, so decay is no longer one number. Build a tensor of decay "
+        "rates laid out like the weights, and keep your shard of it.",
+        "A step is: reduce-scatter the gradients and divide by d, update your shard, all-gather, "
+        "copy back. To keep a slice without keeping the whole, `.clone()` it.",
+    ),
+)
+def sharded_adam(t: Trial) -> None:
+    shapes = [(31, 17), (31,), (23, 31), (23,), (), (5, 7, 11), (7,)]
+    start, steps = [t.randn(*shape) for shape in shapes], 3
+    gradients = [[t.randn(t.size, *shape) for shape in shapes] for _ in range(steps)]
+
+    def one_process(vector_decay: float) -> torch.Tensor:
+        weights = [nn.Parameter(weight.clone()) for weight in start]
+        groups = [
+            {"params": [w], "weight_decay": 0.3 if w.ndim > 1 else vector_decay} for w in weights
+        ]
+        optimizer = torch.optim.AdamW(groups, lr=0.05, betas=(0.8, 0.9), eps=1e-3)
+        for step in gradients:
+            for weight, gradient in zip(weights, step, strict=True):
+                weight.grad = gradient.mean(0)
+            optimizer.step()
+        return flat(weights)
+
+    parameters = [nn.Parameter(weight.clone()) for weight in start]
+    count = sum(parameter.numel() for parameter in parameters)
+    with t.case(f"in {steps} steps on {count} weights", with_memory=True):
+        optimizer = t.answer.ShardedAdamW(list(parameters), 0.05, (0.8, 0.9), 1e-3, 0.3)
+        for step in gradients:
+            for parameter, gradient in zip(parameters, step, strict=True):
+                parameter.grad = gradient[t.rank].clone()
+            optimizer.step()
+            for parameter in parameters:
+                parameter.grad = None
+    advice = {"Vectors and scalars were decayed too.": one_process(0.3)}
+    t.same(flat(parameters), one_process(0.0), "the list of all weights", mistakes=advice)
+    padded = count + t.size * len(shapes)
+    t.sent_at_most(steps * 2 * t.lap(padded), "a reduce-scatter and an all-gather a step send {}")
+    t.at_most(
+        t.cost.kept,
+        4 * 8 * math.ceil(padded / t.size) + 256,
+        "the optimizer holds {} between steps",
+        "four shards are {}",
+    )
+
+
+@exercise(
+    "05_stale_master",
+    "debug",
+    difficulty=2,
+    minutes=10,
+    world_sizes=(2, 3),
+    allows=RING,
+    hints=(
+        "Which way do values flow in `step`: from `weights` to `master`, or the other way?",
+        "`load` has to set the master too. Take care which tensor you set it from: BF16 keeps 8 "
+        "bits of the 24.",
+    ),
+)
+def stale_master(t: Trial) -> None:
+    length = 50 * t.size
+    first, loaded = t.randn(2, length, dtype=torch.float32)
+    gradients = t.randn(2, t.size, length, dtype=torch.bfloat16)
+    own = slice(50 * t.rank, 50 * (t.rank + 1))
+    with t.case("in a step and a load"):
+        model = t.answer.MixedPrecision(first.clone(), 0.01)
+        model.step(gradients[0, t.rank].clone())
+        model.load(loaded.clone())
+    t.same(model.weights, loaded.bfloat16(), "`weights`")
+    step_bytes = t.lap(length, itemsize=4 + 2)
+    t.sent_at_most(step_bytes, "the step needs {}, and the load nothing")
+    with t.case("in the step after a load"):
+        model.step(gradients[1, t.rank].clone())
+    before, update = 0.01 * gradients.float().mean(1)
+    advice = {
+        "The step went on from the weights before the load.": (first - before - update)[own],
+        "It lost its low bits on a trip through BF16.": (loaded.bfloat16().float() - update)[own],
+    }
+    t.same(model.master, (loaded - update)[own], "`master`", tolerance=1e-6, mistakes=advice)
+    t.same(model.weights, (loaded - update).bfloat16(), "`weights`", tolerance=1e-2)
+    t.sent_at_most(step_bytes, "a step sends {}")
+    held = model.master.untyped_storage().nbytes()
+    t.at_most(held, 4 * 50, "`master` keeps {} alive", "a shard is {}")
+
+
+@exercise(
+    "05_state_bytes",
+    "estimate",
+    difficulty=2,
+    minutes=15,
+    hints=(
+        "Split the total in two: what every rank holds whole, and what is divided by d.",
+        "The whole part is a floor. If it alone is over the capacity, no number of ranks will do.",
+    ),
+)
+def state_bytes(t: Trial) -> None:
+    for _ in range(50):
+        trainable, frozen = t.random.randint(1, 99) * 1e8, t.random.choice((0.0, 7e9, 13e9))
+        width, moments = t.random.choice((2, 4)), t.random.randint(0, 2)
+        model = {"trainable": trainable, "frozen": frozen, "itemsize": width, "moments": moments}
+        whole = width * (2 * trainable + frozen)
+        shared, d = 4 * trainable * (moments + (width == 2)), t.random.choice((1, 3, 8, 64))
+        advice = {
+            "Frozen weights have no gradient.": whole + width * frozen + shared / d,
+            "FP32 weights need no master.": whole + 4 * trainable * (moments + 1) / d,
+            "16-bit weights need a master.": whole + 4 * trainable * moments / d,
+        }
+        t.estimate("state_bytes", whole + shared / d, advice, **model, world_size=d)
+        roomy = whole + shared / (d - 0.5) + 1
+        t.estimate("fewest_ranks", d if shared else 1, **model, capacity=roomy)
+        t.estimate("fewest_ranks", None, **model, capacity=0.9 * whole)

@@ -1,0 +1,154 @@
+"""Notebook 06."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from dpcourse.course.grading.catalog import RING, exercise
+from dpcourse.course.grading.props import Layers, flat, gradients_of
+from dpcourse.course.grading.trial import Trial
+
+
+@exercise(
+    "06_global_norm",
+    "build",
+    difficulty=2,
+    minutes=20,
+    world_sizes=(3, 1, 4),
+    allows=RING,
+    hints=(
+        "Norms do not add, but their p-th powers do. For p = ∞, take the largest.",
+        "Every rank has the replicated tensors, so a sum over ranks counts them d times. Add them "
+        "after communicating, or on one rank only.",
+        "The ring only sums. To get a maximum, all-gather one number from each rank. Convert to "
+        "float64 before you square.",
+    ),
+)
+def global_norm(t: Trial) -> None:
+    for p, dtype in (
+        (2, torch.float64),
+        (1, torch.float64),
+        (math.inf, torch.float32),
+        (2, torch.float16),
+    ):
+        # The last rank's shards are empty, as they are when a tensor is shorter than the ring.
+        lengths = [
+            0 if 0 < rank == t.size - 1 else t.random.randint(40, 90) for rank in range(t.size)
+        ]
+        shards = [
+            [300 * t.randn(n, dtype=dtype) for n in (length, length // 3)] for length in lengths
+        ]
+        for replicated in ([100 * t.randn(4, 5, dtype=dtype), 100 * t.randn(dtype=dtype)], []):
+            with t.case(f"with p = {p}, {dtype} and {len(replicated)} replicated tensors"):
+                own = [shard.clone() for shard in shards[t.rank]]
+                norm = float(t.answer.global_norm(own, [r.clone() for r in replicated], float(p)))
+            sharded = [shard for rank in shards for shard in rank]
+            once, repeated = (flat(sharded + replicated * n).double().norm(p) for n in (1, t.size))
+            advice = {
+                "The replicated tensors were counted once on each rank.": repeated,
+                "Something overflowed in 16 bits.": once * math.inf,
+            }
+            t.same(once.new_tensor(norm), once, "the norm", tolerance=1e-5, mistakes=advice)
+            t.sent_at_most(32 * (t.size - 1), "a few numbers, at most {}, are enough")
+
+
+@exercise(
+    "06_freed_in_flight",
+    "debug",
+    difficulty=3,
+    minutes=20,
+    world_sizes=(2, 3),
+    allows=RING,
+    hints=(
+        "`submit` returns before the job has read its input. Holding a reference keeps a tensor "
+        "alive, but does not stop `resize_(0)`.",
+        "Waiting straight after `submit` is safe, and loses the overlap. Freeing everything at the "
+        "end is safe, and loses the memory.",
+        "Lag by one: once bucket i has been computed, wait for bucket i − 1 and free that.",
+    ),
+)
+def freed_in_flight(t: Trial) -> None:
+    count, length = 10, 600
+    gradients = t.randn(count, t.size, length)
+    buckets: list[Tensor] = []  # as in a model, whose `.grad` views outlive the memory
+    overlapped: list[bool] = []
+
+    def compute_bucket(index: int) -> Tensor:
+        overlapped.append(index == 0 or t.jobs.bytes_in_flight > 0)
+        buckets.append(gradients[index, t.rank].clone())
+        return buckets[-1]
+
+    expected = gradients.sum(1).view(count, t.size, -1)[:, t.rank]
+    for with_memory in (False, True):
+        with t.case(f"with {count} buckets of {8 * length:,} bytes", with_memory=with_memory):
+            shards = t.answer.reduce_buckets(compute_bucket, count)
+        t.same(torch.stack(shards), expected, "the list of shards")
+    t.sent_at_most(count * t.lap(length), "a reduce-scatter of each bucket sends {}")
+    t.require(
+        all(overlapped), "Values right, but no job was in flight while a bucket was computed."
+    )
+    shard = 8 * length // t.size
+    t.peak_at_most((count + 3) * shard + 3 * 8 * length, "the shards and three buckets fit in {}")
+    t.at_most(t.cost.kept, count * shard, "{} were still held at the end", "the shards are {}")
+
+
+@exercise(
+    "06_pinned_gradient",
+    "debug",
+    difficulty=2,
+    minutes=10,
+    world_sizes=(3, 2),
+    allows=RING,
+    hints=(
+        "Compare `shard.nbytes` with `shard.untyped_storage().nbytes()`.",
+        "A view keeps all of its base alive. The shard needs memory of its own.",
+    ),
+)
+def pinned_gradient(t: Trial) -> None:
+    count, width = 12, 60
+    model, batches = t.builder(lambda: Layers(count, width))(), t.randn(t.size, 1, width)
+    expected = gradients_of(model(batches.flatten(0, 1)), model)
+    layer = 8 * width**2
+    with t.case(f"with {count} layers of {layer:,} bytes", with_memory=True):
+        shards = t.answer.shard_gradients(model)
+        model(batches[t.rank]).backward()
+    for (name, _), gradient in zip(model.named_parameters(), expected, strict=True):
+        t.same(shards.get(name), gradient.view(t.size, -1)[t.rank], f"the shard of {name}")
+    t.sent_at_most(count * t.lap(width**2), "a reduce-scatter of each gradient sends {}")
+    own = count * layer // t.size
+    t.at_most(t.cost.kept, own + 64, "{} are held after backward", "the shards need {}")
+    t.peak_at_most(own + 4 * layer, "the shards and four whole gradients fit in {}")
+
+
+@exercise(
+    "06_peak_memory",
+    "estimate",
+    difficulty=2,
+    minutes=15,
+    hints=(
+        "Memory is highest just after some bucket has been allocated. Work it out for each i.",
+        "At that moment there are the shards of buckets 0 to i, and the whole of buckets "
+        "i − lag to i. Mind the start of the list.",
+    ),
+)
+def peak_memory(t: Trial) -> None:
+    for _ in range(50):
+        sizes = [
+            t.random.choice((1, 25, 25, 25, 90, 400)) * 1e6 for _ in range(t.random.randint(2, 8))
+        ]
+        d, lag = t.random.choice((2, 3, 8, 64)), t.random.randint(0, 3)
+        held, history = 0.0, []
+        for index, size in enumerate(sizes):
+            held += size + size / d - (sizes[index - lag - 1] if index > lag else 0)
+            history.append(held)
+        steady = sum(sizes) / d
+        advice = {
+            "The peak need not come at the end.": (history[-1], steady),
+            "Later buckets have no shard yet at that moment.": (steady + max(sizes), steady),
+        }
+        t.estimate(
+            "gradient_bytes", (max(history), steady), advice, sizes=sizes, world_size=d, lag=lag
+        )

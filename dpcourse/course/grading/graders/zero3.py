@@ -1,0 +1,104 @@
+"""Notebook 07."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+
+from dpcourse.course.grading.catalog import RING, exercise
+from dpcourse.course.grading.trial import Trial
+
+
+@exercise(
+    "07_streamed_linear",
+    "build",
+    difficulty=3,
+    minutes=25,
+    world_sizes=(3, 1, 5),
+    hints=(
+        "Rank r's rows of the weight give a block of columns of the output, whatever the other "
+        "rows are.",
+        "An all-gather passes every shard through every rank. Use each as it passes, and do not "
+        "keep it.",
+        "After h hops you hold the shard of rank − h. Receive into a buffer that is neither your "
+        "own shard nor the one that you are sending.",
+    ),
+)
+def streamed_linear(t: Trial) -> None:
+    rows, width, tokens = 12, 200, 2
+    weight, batches = t.randn(t.size * rows, width), t.randn(t.size, tokens, width)
+    shard, x = weight.chunk(t.size)[t.rank].clone(), batches[t.rank].clone()
+    with t.case(f"with shards of {shard.nbytes:,} bytes", with_memory=True):
+        output = t.answer.streamed_linear(x, shard)
+    t.same(output, F.linear(batches[t.rank], weight), "the output")
+    t.same(shard, weight.chunk(t.size)[t.rank], "your own shard, which must not change,")
+    t.sent_at_most(t.lap(weight.numel()), "passing each shard round once sends {}")
+    t.peak_at_most(
+        2 * shard.nbytes + 4 * output.nbytes, "two visiting shards and outputs fit in {}"
+    )
+
+
+@exercise(
+    "07_never_freed",
+    "debug",
+    difficulty=3,
+    minutes=20,
+    world_sizes=(3, 2),
+    allows=RING,
+    hints=(
+        "`del` drops one name. Who else refers to the gathered weight when `forward` returns?",
+        "Save the shard for backward, and gather again there. That is the third Ψ of stage 3.",
+    ),
+)
+def never_freed(t: Trial) -> None:
+    count, width = 14, 60
+    weights = (t.randn(count, width, width) / width**0.5).requires_grad_()
+    batches = t.randn(t.size, 1, width)
+    x = batches.flatten(0, 1)
+    for weight in weights:
+        x = F.linear(x, weight).tanh()
+    (expected,) = torch.autograd.grad(x.square().mean(), weights)
+    shards = [weight.detach().chunk(t.size)[t.rank].clone().requires_grad_() for weight in weights]
+    layer = 8 * width**2
+    with t.case(f"with {count} layers of {layer:,} bytes", with_memory=True):
+        y = batches[t.rank].clone().requires_grad_()
+        for shard in shards:
+            y = t.answer.ShardedLinear.apply(y, shard).tanh()
+        y.square().mean().backward()
+    for index, shard in enumerate(shards):
+        t.same(shard.grad, expected[index].chunk(t.size)[t.rank], f"layer {index}'s gradient")
+    t.sent_at_most(3 * count * t.lap(width**2), "stage 3 sends {}")
+    t.peak_at_most(
+        count * layer // t.size + 4 * layer, "the gradients' shards and four layers fit in {}"
+    )
+
+
+@exercise(
+    "07_cheapest_stage",
+    "estimate",
+    difficulty=2,
+    minutes=15,
+    hints=(
+        "Each stage divides one more of the three parts by d: first the 12, then the gradient's 2, "
+        "then the weights' 2.",
+        "A higher stage does not always need less: its buffers can outweigh what it saves. Try the "
+        "stages in order.",
+    ),
+)
+def cheapest_stage(t: Trial) -> None:
+    for _ in range(40):
+        params, d = t.random.randint(1, 140) * 5e8, t.random.choice((2, 3, 8, 64, 512))
+        unit, activations = params / t.random.choice((4, 32, 80)), t.random.randint(1, 40) * 1e9
+        job = {"params": params, "world_size": d, "unit": unit, "activations": activations}
+        states = [(whole + (16 - whole) / d) * params + activations for whole in (16, 4, 2, 0)]
+        peaks = [
+            state + buffers * unit for state, buffers in zip(states, (0, 0, 2, 6), strict=True)
+        ]
+        for stage, peak in enumerate(peaks):
+            advice = {"That leaves out the whole units that are held for a while.": states[stage]}
+            t.estimate("peak_bytes", peak, advice, stage=stage, **job)
+        for capacity in (t.random.choice(peaks) * 1.001, min(peaks) * 0.99):
+            fitting = [stage for stage, peak in enumerate(peaks) if peak <= capacity]
+            advice_stage = {"It fits, but so does a lower stage.": max(fitting, default=None)}
+            best = min(fitting, default=None)
+            t.estimate("cheapest_stage", best, advice_stage, **job, capacity=capacity)

@@ -1,0 +1,55 @@
+"""Models and checks that several graders share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from dpcourse.course.grading.trial import Trial
+
+
+class Layers(nn.Module):
+    """Square layers with no bias, so that every parameter is the same size."""
+
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(count))
+
+    def forward(self, x: Tensor, order: Iterable[int] | None = None) -> Tensor:
+        """The loss, with the layers applied in `order`."""
+        for index in range(len(self.layers)) if order is None else order:
+            x = x + self.layers[index](x).tanh()
+        return x.square().mean()
+
+
+def flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+def gradients_of(loss: Tensor, model: nn.Module) -> tuple[Tensor, ...]:
+    """What one ordinary process gets. It leaves `.grad` alone."""
+    return torch.autograd.grad(loss, list(model.parameters()))
+
+
+def same_gradients(t: Trial, model: nn.Module, expected: Iterable[Tensor]) -> None:
+    for (name, parameter), gradient in zip(model.named_parameters(), expected, strict=True):
+        advice = {"That is the sum over ranks, not the mean.": gradient * t.size}
+        t.same(parameter.grad, gradient, f"the gradient of {name}", mistakes=advice)
+
+
+def all_reduce_case(
+    t: Trial, all_reduce: Callable[[Tensor], object], length: int, detail: str = ""
+) -> None:
+    tensors = t.randn(t.size, length)
+    own = tensors[t.rank].clone()
+    with t.case(f"with {length} elements of 8 bytes{detail}"):
+        all_reduce(own)
+    advice = {
+        "It has not changed: the sum must be left in the tensor that you were given.": tensors[
+            t.rank
+        ],
+        "That is the mean, and the task asks for the sum.": tensors.mean(0),
+    }
+    t.same(own, tensors.sum(0), "the tensor", mistakes=advice)

@@ -1,0 +1,104 @@
+"""`check` and `hint`, and how their results show in a notebook and as text."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html import escape
+
+from dpcourse.course.grading.catalog import Exercise, select, select_one
+from dpcourse.course.grading.files import course_folder
+from dpcourse.course.grading.runner import Result, grade_file
+
+_MARKS = {"passed": "✓", "failing": "✗", "not started": "·"}
+_COLOURS = {"passed": "#009E73", "failing": "#D55E00", "not started": "gray"}
+_COLUMNS = ("exercise", "kind", "difficulty", "time", "status")
+_ROW = "{:<32}{:<10}{:<12}{:<9}{}"
+HEADING = _ROW.format(*_COLUMNS)
+
+_hints_shown: Counter[str] = Counter()
+
+
+@dataclass(frozen=True)
+class Report:
+    results: list[Result]
+
+    @property
+    def passed(self) -> bool:
+        return all(result.status == "passed" for result in self.results)
+
+    @property
+    def summary(self) -> str:
+        counts = Counter(result.status for result in self.results)
+        rest = "".join(f", {counts[s]} {s}" for s in ("failing", "not started") if counts[s])
+        return f"{counts['passed']} of {len(self.results)} passed{rest}."
+
+    def __repr__(self) -> str:
+        return "\n".join([HEADING, *map(as_text, self.results), self.summary])
+
+    def _repr_html_(self) -> str:
+        left = 'style="text-align:left"'
+        rows = ["".join(f"<th {left}>{column}</th>" for column in _COLUMNS)]
+        for result in self.results:
+            *cells, status = map(escape, _cells(result))
+            cells.append(f'<b style="color:{_COLOURS[result.status]}">{status}</b>')
+            rows.append("".join(f"<td {left}>{cell}</td>" for cell in cells))
+            if result.message:
+                text = f'<pre style="white-space:pre-wrap">{escape(result.message)}</pre>'
+                rows.append(f'<td colspan="{len(_COLUMNS)}" {left}>{text}</td>')
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table><p>{self.summary}</p>"
+
+
+@dataclass(frozen=True)
+class Hint:
+    exercise: Exercise
+    number: int
+
+    def __repr__(self) -> str:
+        name, hints = self.exercise.name, self.exercise.hints
+        text = f"Hint {self.number} of {len(hints)}: {hints[self.number - 1]}"
+        if self.number == len(hints):
+            text += f" After this there is only solutions/{name}.py."
+        return textwrap.fill(text, 96)
+
+
+def check(name: str | int | None = None, *, solutions: bool = False) -> Report:
+    """Grade one exercise by name, a notebook's by its number, or all of them.
+
+    The files are read anew on each call. With `solutions`, the model answers are graded.
+    """
+    return Report(list(grade(select(name), solutions=solutions)))
+
+
+def hint(name: str, number: int | None = None) -> Hint:
+    """The exercise's next hint, or the one with that number, counted from 1."""
+    exercise = select_one(name)
+    count = len(exercise.hints)
+    if number is None:
+        number = min(_hints_shown[exercise.name] + 1, count)
+    if type(number) is not int or not 1 <= number <= count:
+        raise ValueError(f"{exercise.name} has hints 1 to {count}, not {number!r}")
+    _hints_shown[exercise.name] = number
+    return Hint(exercise, number)
+
+
+def grade(exercises: list[Exercise], *, solutions: bool) -> Iterator[Result]:
+    """Each result as soon as it is known."""
+    folder = course_folder(solutions=solutions) / ("solutions" if solutions else "exercises")
+    alone = len(exercises) == 1
+    return (grade_file(each, folder / f"{each.name}.py", run_untouched=alone) for each in exercises)
+
+
+def as_text(result: Result) -> str:
+    lines = [_ROW.format(*_cells(result))]
+    for line in result.message.splitlines():
+        lines.append(textwrap.fill(line, 96, initial_indent="    ", subsequent_indent="    "))
+    return "\n".join(lines)
+
+
+def _cells(result: Result) -> tuple[str, ...]:
+    exercise, status = result.exercise, f"{_MARKS[result.status]} {result.status}"
+    time = f"{exercise.minutes} min"
+    return exercise.name, exercise.kind, f"{exercise.difficulty} of 5", time, status

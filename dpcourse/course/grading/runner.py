@@ -1,0 +1,151 @@
+"""Grade one file. Its code runs only on ranks, so nothing that it does can harm the caller."""
+
+from __future__ import annotations
+
+import linecache
+import tempfile
+import traceback
+from importlib.util import decode_source
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+
+from dpcourse.comm.world import world
+from dpcourse.course.grading.catalog import Exercise
+from dpcourse.course.grading.files import is_untouched
+from dpcourse.course.grading.rules import Refused
+from dpcourse.course.grading.trial import RETURNED, Missing, Trial, Wrong
+from dpcourse.course.grading.watchdog import Stuck
+from dpcourse.errors import OutOfStep, PeerLost
+from dpcourse.launch import RankError, run
+from dpcourse.launch.settings import choose_backend
+
+Status = Literal["not started", "failing", "passed"]
+
+_TIMEOUT = 60  # a last resort: deadlocks and endless loops are noticed much sooner
+
+
+class Result(NamedTuple):
+    exercise: Exercise
+    status: Status
+    message: str = ""
+
+
+class _Fault(Exception):
+    """Carries a finished message from a rank, and has dp.run stop the others."""
+
+
+def grade_file(exercise: Exercise, path: Path, *, run_untouched: bool = False) -> Result:
+    """`run_untouched` runs a debug exercise even as it ships, to show its symptom."""
+    shown = f"{path.parent.name}/{path.name}"
+    try:
+        source = path.read_bytes()
+        compile(source, shown, "exec", dont_inherit=True)
+    except FileNotFoundError:
+        command = f"dpcourse check {exercise.name} --restore"
+        advice = f" `{command}` writes a fresh one." if path.parent.name == "exercises" else ""
+        return Result(exercise, "not started", f"{shown} is missing.{advice}")
+    except OSError as error:
+        return Result(exercise, "failing", f"Cannot read {shown}: {error.strerror}.")
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return Result(exercise, "failing", _unreadable(error, source))
+    untouched = is_untouched(exercise, source, path.parent.parent)
+    if untouched and not (run_untouched and exercise.kind == "debug"):
+        return Result(exercise, "not started")
+    failure = first_failure(exercise, source, str(path)).replace(str(path), shown)
+    return Result(
+        exercise, "not started" if untouched else "failing" if failure else "passed", failure
+    )
+
+
+def first_failure(exercise: Exercise, source: bytes, file: str, seed: int = 0) -> str:
+    """What is wrong with an answer, or nothing."""
+    for size, device in _runs(exercise):
+        with tempfile.TemporaryDirectory(prefix="dpcourse-check-") as name:
+            arguments = exercise, source, file, Path(name), seed
+            try:
+                verdicts = run(_rank, *arguments, world_size=size, device=device, timeout=_TIMEOUT)
+                failure = next(filter(None, verdicts), "")
+            except RankError as error:
+                failure = _explain_ranks(error)
+            if failure:
+                case = Path(name, "case")
+                context = [f"on {size} rank{'s' * (size > 1)}"] * (exercise.kind != "estimate")
+                context += [case.read_text("utf-8")] if case.exists() else []
+                heading = ", ".join(context)
+                return f"{heading[:1].upper()}{heading[1:]}:\n{failure}" if heading else failure
+    return ""
+
+
+def _runs(exercise: Exercise) -> list[tuple[int, str]]:
+    """Each world size on GPUs if there are enough. The CPU goes first: only it can see a race."""
+    on_gpu = [
+        size
+        for size in exercise.world_sizes
+        if exercise.kind != "estimate" and choose_backend("auto", size, None).gpus
+    ]
+    on_cpu = [size for i, size in enumerate(exercise.world_sizes) if not i or size not in on_gpu]
+    return [(size, "cpu") for size in on_cpu] + [(size, "cuda") for size in on_gpu]
+
+
+def _rank(exercise: Exercise, source: bytes, file: str, scratch: Path, seed: int) -> str:
+    lines = decode_source(source).splitlines(keepends=True)
+    linecache.cache[file] = (len(source), None, lines, file)
+    world().checks = True
+    trial = Trial(exercise, file, scratch, seed)
+    if trial.device.type == "cuda":  # cuBLAS takes its workspace from the allocator, on first use
+        torch.nn.Linear(8, 8, device=trial.device)(trial.randn(8, 8).float()).sum().backward()
+    try:
+        trial.load(source)
+        exercise.grader(trial)
+    except Wrong as wrong:
+        return str(wrong)
+    except (OutOfStep, PeerLost):
+        raise  # dp.run sees all the ranks, and can tell which is at fault
+    except BaseException as error:
+        who = f"Rank {trial.rank}" if trial.size > 1 else "Your code"
+        raise _Fault(_explain_error(error, file, who)) from None
+    return ""
+
+
+def _explain_error(error: BaseException, file: str, who: str) -> str:
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file
+    ]
+    lines = "".join(f"\n  line {f.lineno}, in {f.name}: {f.line}" for f in frames[-4:])
+    summary = f"{type(error).__name__}: {error}".removesuffix(": ")[:600]
+    if isinstance(error, Missing):
+        return str(error)
+    if isinstance(error, Refused):
+        return f"Line {frames[-1].lineno}, `{frames[-1].line}`, {error}."
+    if isinstance(error, Stuck):
+        return f"{who} {error}{lines}"
+    if isinstance(error, NotImplementedError) and frames and not str(error):
+        return f"`{frames[-1].name}` is not written yet (line {frames[-1].lineno})."
+    if isinstance(error, SystemExit):
+        return f"{who} called exit, where it should return.{lines}"
+    if not frames:
+        return f"The grader could not call your code or use its result as the task says: {summary}"
+    return f"{who} raised {summary}{lines}"
+
+
+def _explain_ranks(error: RankError) -> str:
+    if error.error_type.endswith(_Fault.__name__):
+        return error.error_message
+    if "SIGPROF" in error.summary:
+        return "Your code was stopped in one call that computed for too long. Is it endless?"
+    if error.kind == "died":
+        return f"Your code crashed its process: {error.summary}"
+    rows = "".join(f"\n  {row.strip()}" for row in error.rows)
+    text = f"The ranks are out of step, which hangs a real job: {error.summary}{rows}"
+    return text.replace(f"{RETURNED} ", f"{RETURNED}")
+
+
+def _unreadable(error: BaseException, source: bytes) -> str:
+    if b"\0" in source:
+        return "Python cannot read the file. Save it as UTF-8."
+    if isinstance(error, SyntaxError):
+        line = f"\n  {error.text.strip()}" if error.text else ""
+        return f"{type(error).__name__} on line {error.lineno}: {error.msg}{line}"
+    return f"Python cannot read the file: {type(error).__name__} {error}"

@@ -1,0 +1,277 @@
+"""What a grader works with. It runs on every rank, so all ranks make the same checks in order."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dpcourse.comm.communicator import communicator
+from dpcourse.course.grading.catalog import Exercise
+from dpcourse.course.grading.cost import Cost, amount
+from dpcourse.course.grading.jobs import Jobs, recording
+from dpcourse.course.grading.rules import enforcing
+from dpcourse.course.grading.watchdog import watchdog
+from dpcourse.measure import Memory, memory
+
+T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
+
+RETURNED = "the grader (its call has returned)"
+
+
+class Wrong(Exception):
+    """The answer failed a check. Raised on all ranks; empty on those that saw nothing amiss."""
+
+
+class Missing(AttributeError):
+    """The answer lacks a function or class that the task names."""
+
+
+class Trial:
+    """One answer on one world size. Random draws are the same on every rank."""
+
+    answer: Any  # the learner's module
+    jobs: Jobs  # of the running case
+    cost: Cost  # of the last case
+
+    def __init__(self, exercise: Exercise, file: str, scratch: Path, seed: int) -> None:
+        self._exercise, self._file = exercise, file
+        self._comm = communicator()
+        self.rank, self.size, self.device = self._comm.rank, self._comm.size, self._comm.device
+        self.scratch = scratch  # a folder that all ranks share
+        self.random = random.Random(f"{exercise.name} {self.size} {seed}")
+        self._generator = torch.Generator().manual_seed(self.random.getrandbits(32))
+        self._memory: Memory | None = None
+        self._peak_from = 0
+
+    def load(self, source: bytes) -> None:
+        def missing(name: str) -> None:
+            raise Missing(f"The file must define `{name}`, with that name.")
+
+        self.answer = sys.modules["answer"] = ModuleType("answer")
+        self.answer.__file__, self.answer.__getattr__ = self._file, missing
+        code = compile(source, self._file, "exec", dont_inherit=True)
+        with self.case("while importing the file"):
+            exec(code, vars(self.answer))
+
+    # Inputs
+
+    def randn(self, *shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        drawn = torch.randn(shape, generator=self._generator, dtype=torch.float64)
+        return drawn.to(self.device, dtype)
+
+    def randint(self, high: int, *shape: int) -> Tensor:
+        return torch.randint(high, shape, generator=self._generator).to(self.device)
+
+    def builder(self, make: Callable[[], M]) -> Callable[[], M]:
+        """Builds the same float64 model at every call, on every rank."""
+        seed = self.random.getrandbits(32)
+
+        def build() -> M:
+            torch.manual_seed(seed)
+            return make().to(self.device, torch.float64)
+
+        return build
+
+    # Calling the answer
+
+    @contextmanager
+    def case(self, label: str, *, with_memory: bool = False) -> Iterator[None]:
+        """Enclose a call of the answer, and leave what it cost in `self.cost`.
+
+        Races are caught only in a case without `with_memory`.
+        """
+        self.describe(label)
+        with ExitStack() as meters:
+            self.jobs = meters.enter_context(recording(strict=not with_memory))
+            self._memory = meters.enter_context(memory()) if with_memory else None
+            self._peak_from = 0
+            with self._guarded():
+                yield
+            unfinished = len(self.jobs.in_flight)
+        self._comm.agree([0], RETURNED)
+        self.require(
+            not unfinished,
+            f"Your code returned with {unfinished} submitted job{'s' * (unfinished > 1)} never "
+            "waited for. On a GPU the caller would read the result before it is there.",
+        )
+        samples = self._memory.samples if self._memory else [0]
+        own = (self.jobs.traffic, max(samples[self._peak_from :]), samples[-1], samples[0])
+        ranks = self.everyones(own)
+        self.cost = Cost(
+            traffic=[traffic for traffic, *_ in ranks],
+            peak=max(peak - start for _, peak, _, start in ranks),
+            kept=max(end - start for _, _, end, start in ranks),
+        )
+
+    def describe(self, label: str) -> None:
+        """Say what is being tried. It is kept in a file, which outlasts a rank that crashes."""
+        if self.rank == 0:
+            (self.scratch / "next").write_text(label, "utf-8")
+            (self.scratch / "next").replace(self.scratch / "case")
+
+    def held(self) -> int:
+        """Inside a case with memory: bytes held now, above those held when it began."""
+        assert self._memory is not None
+        return self._memory.mark("held") - self._memory.start
+
+    def forget_so_far(self) -> None:
+        """Inside a case: end the set-up, whose traffic and peak do not count."""
+        self.jobs.traffic.transfers.clear()
+        if self._memory is not None:
+            self._memory.mark("set up")
+            self._peak_from = len(self._memory.samples) - 1
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        # CUDA spins while it waits, and NCCL connects on first use.
+        seconds = self._exercise.cpu_seconds * (1 if self.device.type == "cpu" else 15)
+        with watchdog(self._file, seconds), enforcing(self._exercise, self._file):
+            yield
+
+    def everyones(self, value: T) -> list[T]:
+        """Every rank's `value`, which holds no tensor on a GPU."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    # Checks of values
+
+    def require(self, condition: object, message: str) -> None:
+        """Stop every rank if `condition` is false on any."""
+        if self._comm.agree([int(not condition)], "the grader's check")[0]:
+            raise Wrong("" if condition else message)
+
+    def same(
+        self,
+        got: object,
+        expected: Tensor,
+        what: str,
+        *,
+        tolerance: float = 1e-9,
+        mistakes: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """Compare tensors. `mistakes` maps advice to the wrong value that calls for it."""
+        flaw = _flaw(got, expected, tolerance)
+        known = (mistakes or {}).items() if flaw else ()
+        advice = next((f" {text}" for text, bad in known if not _flaw(got, bad, tolerance)), "")
+        self.require(not flaw, f"On rank {self.rank}, {what} {flaw}.{advice}")
+
+    def identical(self, tensor: Tensor, message: str) -> None:
+        """Require the same bits on every rank."""
+        self.require(len(set(self.everyones(repr(tensor.tolist())))) == 1, message)
+
+    def estimate(
+        self,
+        function: str,
+        expected: object,
+        mistakes: Mapping[str, object] | None = None,
+        /,
+        **arguments: object,
+    ) -> None:
+        """Call a function that only calculates, and compare to one part in a million."""
+        call = f"{function}({', '.join(f'{k}={_shown(v)}' for k, v in arguments.items())})"
+        self.describe(f"in {call}")
+        with self._guarded():
+            got = getattr(self.answer, function)(*arguments.values())
+        if not _agrees(got, expected):
+            known = (mistakes or {}).items()
+            advice = next((f" {text}" for text, bad in known if _agrees(got, bad)), "")
+            raise Wrong(f"It returned {_shown(got)}; the answer is {_shown(expected)}.{advice}")
+
+    # Checks of cost. They follow those of values, so that they can say "values right".
+
+    def at_most(self, measured: float, limit: float, what: str, instead: str) -> None:
+        """`what` and `instead` each hold a {} for an amount of bytes."""
+        shown = amount(measured), amount(limit)
+        if shown[0] == shown[1]:
+            shown = f"{measured:,.0f} bytes", f"{limit:,.0f} bytes"
+        self.require(
+            measured <= limit,
+            f"Values right, but {what.format(shown[0])}; {instead.format(shown[1])}.",
+        )
+
+    def sent_at_most(self, limit: float, instead: str) -> None:
+        who = "each rank" if self.cost.total == self.size * self.cost.sent else "a rank"
+        self.at_most(self.cost.sent, limit, f"{who} sent {{}}", instead)
+
+    def peak_at_most(self, limit: float, instead: str) -> None:
+        self.at_most(self.cost.peak, limit, "memory peaked at {}", instead)
+
+    def hops_at_most(self, limit: int, instead: str) -> None:
+        self.require(
+            self.cost.hops <= limit,
+            f"Values right, but a rank took {self.cost.hops} hops; {instead.format(limit)}.",
+        )
+
+    def only_to(self, *steps: int) -> None:
+        """Require that rank r sent only to r + step, around the ring."""
+        strays = [
+            (a, b) for a, b in self.cost.links if all((a + s) % self.size != b for s in steps)
+        ]
+        sender, receiver = min(strays, default=(0, 0))
+        allowed = "the next rank" if len(steps) == 1 else "its two neighbours"
+        self.require(
+            not strays,
+            f"Values right, but rank {sender} sent to rank {receiver}, not to {allowed}.",
+        )
+
+    def lap(self, elements: int, itemsize: int = 8) -> int:
+        """The most that a rank sends in one reduce-scatter or all-gather around a ring."""
+        return (self.size - 1) * math.ceil(elements / self.size) * itemsize
+
+
+def _flaw(got: object, expected: Tensor, tolerance: float) -> str | None:
+    if not isinstance(got, Tensor):
+        return f"should be a tensor, but is {_shown(got)}"
+    for aspect in ("shape", "dtype", "device"):
+        if getattr(got, aspect) != getattr(expected, aspect):
+            return f"should have {aspect} {getattr(expected, aspect)}, not {getattr(got, aspect)}"
+    if got.numel() and not got.untyped_storage().nbytes():
+        return "has no memory: its storage was freed"
+    have, want = got.detach().double().flatten(), expected.detach().double().flatten()
+    wrong = ~torch.isclose(have, want, rtol=tolerance, atol=tolerance)
+    if not wrong.any():
+        return None
+    first = int(wrong.nonzero()[0])
+    detail = f"is {have[first]:.9g}, and should be {want[first]:.9g}"
+    if len(have) > 1:
+        detail = f"is wrong in {int(wrong.sum())} of {len(have)} places: element {first} {detail}"
+    if have.isnan().any():
+        detail += ". A job's output holds NaN here until the job has been waited for"
+    return detail
+
+
+def _agrees(got: object, expected: object) -> bool:
+    if isinstance(expected, list | tuple):
+        fits = isinstance(got, list | tuple) and len(got) == len(expected)
+        return fits and all(map(_agrees, got, expected))  # type: ignore[call-overload]
+    if isinstance(got, Tensor) and got.numel() == 1:
+        got = got.item()
+    if isinstance(expected, int | float) and isinstance(got, numbers.Real):
+        exact = isinstance(expected, int)
+        return (
+            got == expected if exact else math.isclose(got, expected, rel_tol=1e-6, abs_tol=1e-12)
+        )
+    return type(got) is type(expected) and got == expected
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list | tuple):
+        inside = ", ".join(map(_shown, value))
+        text = f"[{inside}]" if isinstance(value, list) else f"({inside})"
+    else:
+        text = f"{value:.9g}" if isinstance(value, float) else repr(value)
+    return text if len(text) < 200 else f"{text[:200]}…"

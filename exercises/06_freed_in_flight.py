@@ -1,0 +1,43 @@
+"""A reduce-scatter that frees its input too soon.
+
+Debug · difficulty 3 of 5 · about 20 minutes
+
+`reduce_buckets` is the heart of stage 2. `compute_bucket(i)` stands for the stretch of backward
+that fills bucket i. The function reduce-scatters each bucket while the next is computed, frees
+it, and returns this rank's shards of the sums. The model keeps views of each bucket, so `free`
+is the only way to release one.
+
+On a GPU this code raises nothing, and now and then trains on garbage. The grader runs it on a
+queue that turns every such race into an error. Fix it, and keep both its speed and its memory.
+
+Graded on:
+- values and bytes;
+- overlap: a reduction is in flight while each bucket after the first is computed;
+- memory: at most three whole buckets at once, and none at the end.
+
+    dpcourse check 06_freed_in_flight
+    dpcourse check 06_freed_in_flight --hint 1
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+import dpcourse as dp
+
+
+def free(tensor: Tensor) -> None:
+    tensor.untyped_storage().resize_(0)
+
+
+def reduce_buckets(compute_bucket: Callable[[int], Tensor], count: int) -> list[Tensor]:
+    comm = dp.communicator()
+    shards, handles = [], []
+    for index in range(count):
+        bucket = compute_bucket(index)
+        shards.append(bucket.new_empty(len(bucket) // comm.size))
+        handles.append(comm.submit(dp.ring_reduce_scatter, shards[-1], bucket))
+        free(bucket)
+    for handle in handles:
+        handle.wait()
+    return shards

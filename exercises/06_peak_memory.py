@@ -1,0 +1,22 @@
+"""Stage 2's gradient memory, at its peak and at rest.
+
+Estimate · difficulty 2 of 5 · about 15 minutes
+
+Backward fills buckets of `sizes` bytes, in that order. When it begins bucket i, two things
+happen, one after the other:
+
+- bucket i − lag − 1, if there is one, is freed, since its reduce-scatter has been waited for;
+- bucket i is allocated whole, together with its shard of sizes[i] / world_size bytes.
+
+After backward the remaining whole buckets are freed. The shards stay. Write `gradient_bytes`,
+which returns `(peak, steady)`: the most that was ever held, and what is held at the end.
+
+Graded on random inputs, to one part in a million.
+
+    dpcourse check 06_peak_memory
+    dpcourse check 06_peak_memory --hint 1
+"""
+
+
+def gradient_bytes(sizes: list[float], world_size: int, lag: int) -> tuple[float, float]:
+    raise NotImplementedError

@@ -1,0 +1,38 @@
+"""A stage 2 that saves no memory.
+
+Debug · difficulty 2 of 5 · about 10 minutes
+
+`shard_gradients(model)` adds hooks, and returns a dict that backward then fills: for each
+parameter's name, this rank's shard of the flattened mean gradient. Every `.grad` is None
+afterwards, and every shard has the right size. Yet the memory meter reads the same as with DDP.
+Fix it. Every parameter's size is a multiple of d.
+
+Graded on:
+- values and bytes;
+- memory: only the shards remain after backward, and during it there are at most four whole
+  gradients beside them.
+
+    dpcourse check 06_pinned_gradient
+    dpcourse check 06_pinned_gradient --hint 1
+"""
+
+from functools import partial
+
+from torch import Tensor, nn
+
+import dpcourse as dp
+
+
+def shard_gradients(model: nn.Module) -> dict[str, Tensor]:
+    shards = {}
+
+    def reduce(name: str, parameter: nn.Parameter) -> None:
+        gradient = parameter.grad.view(-1)
+        own = gradient.chunk(dp.world_size())[dp.rank()]
+        dp.ring_reduce_scatter(own, gradient)
+        shards[name] = own.div_(dp.world_size())
+        parameter.grad = None
+
+    for name, parameter in model.named_parameters():
+        parameter.register_post_accumulate_grad_hook(partial(reduce, name))
+    return shards

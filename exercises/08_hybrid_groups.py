@@ -1,0 +1,39 @@
+"""Hybrid sharding, wherever the ranks have been placed.
+
+Build · difficulty 3 of 5 · about 25 minutes
+
+A scheduler need not give neighbouring ranks the same node. `hosts[r]` names rank r's node, and
+every node has the same number of ranks, g. Hybrid sharding shards within a node, whose i-th
+lowest rank holds shard i, and replicates across the n nodes.
+
+- `hybrid_groups(hosts)` returns `(shard_groups, replica_groups)`. Each is a list of all the
+  groups of its kind, and a group is a list of ranks. A replica group is the ranks that hold the
+  same shard.
+- `hybrid_reduce(gradient, shard_group, replica_group)` gets this rank's own 1-D gradient of M
+  bytes, and the two process groups that it belongs to. It returns this rank's shard of the mean
+  over all ranks. The length is a multiple of d. `dp.ring_reduce_scatter` and
+  `dp.ring_all_reduce` take `group=`, and `dp.communicator(group).size` is a group's size.
+
+Graded on:
+- the groups, and values;
+- bytes: a rank sends at most 2(n−1)/n · M/g to other nodes, and only (g−1)M/g beyond that.
+
+    dpcourse check 08_hybrid_groups
+    dpcourse check 08_hybrid_groups --hint 1
+"""
+
+# ruff: noqa: F401
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+import dpcourse as dp
+
+
+def hybrid_groups(hosts: list[str]) -> tuple[list[list[int]], list[list[int]]]:
+    raise NotImplementedError
+
+
+def hybrid_reduce(
+    gradient: Tensor, shard_group: ProcessGroup, replica_group: ProcessGroup
+) -> Tensor:
+    raise NotImplementedError

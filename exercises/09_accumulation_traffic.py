@@ -1,0 +1,26 @@
+"""Traffic under accumulation, and the k that hides it.
+
+Estimate · difficulty 3 of 5 · about 20 minutes
+
+Call one reduce-scatter or all-gather of the whole model a lap. An all-reduce is two. A step has
+`k` micro-batches. Stages 0 and 1 always accumulate in a whole gradient. Stages 2 and 3 do so
+only with `hold_gradient`, and otherwise keep no whole gradient from one micro-batch to the
+next. Stage 3 frees its weights after every forward and every backward pass.
+
+- `laps`: the laps in one step.
+- `smallest_k`: the least k, up to 1000, for which the step's communication takes no longer than
+  its compute, or None. A lap takes `lap_time`, and one micro-batch computes for `compute_time`.
+
+Graded on random inputs.
+
+    dpcourse check 09_accumulation_traffic
+    dpcourse check 09_accumulation_traffic --hint 1
+"""
+
+
+def laps(stage: int, k: int, hold_gradient: bool) -> int:
+    raise NotImplementedError
+
+
+def smallest_k(stage: int, hold_gradient: bool, lap_time: float, compute_time: float) -> int | None:
+    raise NotImplementedError

@@ -1,0 +1,30 @@
+"""A reduce-scatter that sends BF16 and sums in FP32.
+
+Build · difficulty 3 of 5 · about 25 minutes
+
+Reducing in FP32 doubles the traffic, and reducing in BF16 rounds at every hop. Have the best of
+both.
+
+Write `reduce_scatter(gradient)`. Each rank passes a 1-D BF16 tensor of n elements, where d
+divides n. Return, on rank r, the r-th of the d chunks of the sum, as an FP32 tensor. It must be
+as exact as converting every rank's tensor to FP32 and adding those. Leave `gradient` as it is.
+Build on `comm.exchange`; any rank may send to any other.
+
+Graded on:
+- values, to FP32's precision;
+- bytes: a rank sends at most 2n(d−1)/d;
+- hops: at most d−1.
+
+    dpcourse check 09_bf16_reduce_scatter
+    dpcourse check 09_bf16_reduce_scatter --hint 1
+"""
+
+# ruff: noqa: F401
+import torch
+from torch import Tensor
+
+import dpcourse as dp
+
+
+def reduce_scatter(gradient: Tensor) -> Tensor:
+    raise NotImplementedError

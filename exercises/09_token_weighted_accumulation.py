@@ -1,0 +1,34 @@
+"""Accumulate micro-batches of unequal token counts, reducing once.
+
+Build · difficulty 3 of 5 · about 25 minutes
+
+Write `accumulate(model, micro_batches)`. Every rank has the same float64 model, with every
+`.grad` None. `micro_batches` yields this rank's `(tokens, targets)`, and can be read only once.
+A target of -100 is padding. Ranks have different numbers of micro-batches, perhaps none, and a
+micro-batch may be all padding. There is at least one real token somewhere.
+
+Leave in every `.grad` the gradient of the mean loss over all the real tokens of all ranks, and
+return that loss as a float. `next_token_loss(model(tokens), targets, reduction="sum")` adds up
+a micro-batch's losses. You may use `dp.ring_all_reduce`, on tensors that are on `dp.device()`.
+
+Graded on:
+- values;
+- bytes: one all-reduce of the gradients and of two more numbers;
+- memory: the activations of one micro-batch at a time.
+
+    dpcourse check 09_token_weighted_accumulation
+    dpcourse check 09_token_weighted_accumulation --hint 1
+"""
+
+# ruff: noqa: F401
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+import dpcourse as dp
+from dpcourse.course.gpt import next_token_loss
+
+
+def accumulate(model: nn.Module, micro_batches: Iterator[tuple[Tensor, Tensor]]) -> float:
+    raise NotImplementedError

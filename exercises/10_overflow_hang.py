@@ -1,0 +1,43 @@
+"""A loop that hangs when one rank's gradient overflows.
+
+Debug · difficulty 2 of 5 · about 15 minutes
+
+FP16 training multiplies the loss by a scale, so that small gradients survive. When a gradient
+overflows, the step is skipped and the scale is halved. `train` does that for `steps` steps of
+SGD on `weights`, in place, and returns the last scale. `scaled_gradient(step, scale)` is this
+rank's gradient times the scale. The loop runs well for hours, and then stops for ever, with no
+error.
+
+Make it do what one process would: if any rank's gradient is not finite, all skip that step and
+halve the scale once.
+
+Graded on:
+- values: the weights and the scale, on every rank;
+- bytes: in each step, at most an all-reduce of the gradient and of one number.
+
+    dpcourse check 10_overflow_hang
+    dpcourse check 10_overflow_hang --hint 1
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+import dpcourse as dp
+
+
+def train(
+    weights: Tensor,
+    scaled_gradient: Callable[[int, float], Tensor],
+    steps: int,
+    lr: float,
+    scale: float,
+) -> float:
+    for step in range(steps):
+        gradient = scaled_gradient(step, scale)
+        if not gradient.isfinite().all():
+            scale /= 2
+            continue
+        dp.ring_all_reduce(gradient)
+        weights -= lr * gradient / (scale * dp.world_size())
+    return scale

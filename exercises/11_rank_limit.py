@@ -1,0 +1,31 @@
+"""Between which world sizes a job can run.
+
+Estimate · difficulty 3 of 5 · about 20 minutes
+
+A stage 3 job has Ψ = `params`, 16 bytes of state a parameter, and weights and gradients that
+travel in 2 bytes. Its batch is fixed at `tokens`, the critical batch size, and is shared
+evenly, with no accumulation. A token costs 6Ψ FLOPs. A rank computes `flops` a second and sends
+`bandwidth` bytes a second, around a ring. Ignore latency and gathered units.
+
+- `fewest_ranks`: the least d at which a rank's model state, plus the `activations` bytes of one
+  sequence, is within `capacity`, or None if there is none.
+- `most_ranks`: the greatest d at which each rank has at least one `sequence` of tokens, and a
+  step's communication takes no longer than its compute. Return `(d, wall)`. The wall is "batch"
+  if one more rank would break the first rule, and otherwise "network".
+
+Graded on random inputs.
+
+    dpcourse check 11_rank_limit
+    dpcourse check 11_rank_limit --hint 1
+"""
+
+# ruff: noqa: F401
+import math
+
+
+def fewest_ranks(params: float, activations: float, capacity: float) -> int | None:
+    raise NotImplementedError
+
+
+def most_ranks(tokens: int, sequence: int, flops: float, bandwidth: float) -> tuple[int, str]:
+    raise NotImplementedError

@@ -1,0 +1,48 @@
+"""The fewest buckets for a real model's parameters.
+
+Build · difficulty 2 of 5 · about 20 minutes
+
+Write `assign_buckets(parameters, cap)`. The parameters are listed in the order that forward
+uses them, so gradients arrive from the last to the first. Return the buckets, each a list of
+indices into `parameters`, such that:
+
+- every parameter that requires a gradient is in exactly one bucket, and no other is in any;
+- a bucket has one dtype, because it becomes one flat tensor;
+- a bucket holds at most `cap` bytes, unless it is a single parameter;
+- a bucket holds neighbours among the trainable parameters of its dtype: it skips none of them;
+- the buckets are listed in the order in which they become complete.
+
+Graded on those rules, and on hops: your buckets are all-reduced on real ranks, and there must
+be as few as the rules allow.
+
+    dpcourse check 04_bucket_assignment
+    dpcourse check 04_bucket_assignment --hint 1
+"""
+
+from torch import nn
+
+
+def assign_buckets(parameters: list[nn.Parameter], cap: int) -> list[list[int]]:
+    # --- answer
+    buckets, filling, room = [], {}, {}  # the last two by dtype
+    for index, parameter in reversed(list(enumerate(parameters))):
+        if not parameter.requires_grad:
+            continue
+        kind = parameter.dtype
+        if kind not in filling or parameter.nbytes > room[kind]:
+            filling[kind], room[kind] = [], cap
+            buckets.append(filling[kind])
+        filling[kind].append(index)
+        room[kind] -= parameter.nbytes
+    return sorted(buckets, key=min, reverse=True)
+    # --- end
+
+
+# --- why
+# Each dtype is a packing problem of its own, and since a bucket is a run of neighbours, filling
+# each as far as it goes gives the fewest. Closing the bucket at every change of dtype would be
+# valid, but a model with an FP32 norm after each BF16 layer would get a bucket for every tensor.
+#
+# Buckets launch in the order of the list, so one that is listed too early holds up all the rest.
+# The order in which they were opened is not the order in which they fill: hence the sort. A frozen
+# parameter never gets a gradient, so its bucket would never fill at all.

@@ -1,0 +1,62 @@
+"""Stage 1's memory, for any optimizer and precision.
+
+Estimate · difficulty 2 of 5 · about 15 minutes
+
+2 + 2 + 12 is one case. A model has `trainable` parameters and `frozen` ones, all stored in
+`itemsize` bytes, which is 2 or 4. A trainable parameter also has:
+
+- a gradient, of `itemsize` bytes;
+- `moments` FP32 numbers of optimizer state: 0 for plain SGD, 1 with momentum, 2 for Adam;
+- an FP32 master copy, unless the weight is FP32 already.
+
+Stage 1 shards the moments and the master, evenly.
+
+- `state_bytes`: what one rank holds.
+- `fewest_ranks`: the smallest world size for which that is within `capacity` bytes, or None if
+  there is none.
+
+Graded on random inputs, to one part in a million.
+
+    dpcourse check 05_state_bytes
+    dpcourse check 05_state_bytes --hint 1
+"""
+
+import math
+
+
+def state_bytes(
+    trainable: float, frozen: float, itemsize: int, moments: int, world_size: int
+) -> float:
+    # --- answer
+    whole, sharded = two_parts(trainable, frozen, itemsize, moments)
+    return whole + sharded / world_size
+    # --- end
+
+
+def fewest_ranks(
+    trainable: float, frozen: float, itemsize: int, moments: int, capacity: float
+) -> int | None:
+    # --- answer
+    whole, sharded = two_parts(trainable, frozen, itemsize, moments)
+    if whole + sharded <= capacity:
+        return 1
+    return math.ceil(sharded / (capacity - whole)) if whole < capacity else None
+    # --- end
+
+
+# --- answer
+def two_parts(trainable: float, frozen: float, itemsize: int, moments: int) -> tuple[float, float]:
+    masters = 1 if itemsize < 4 else 0
+    return itemsize * (2 * trainable + frozen), 4 * (moments + masters) * trainable
+
+
+# --- end
+
+
+# --- why
+# Adam costs 16 bytes a parameter in FP32 (4 + 4 + 8) and 16 in mixed precision (2 + 2 + 12). Mixed
+# precision saves no model state by itself. It moves bytes into the part that stage 1 shards, so
+# the floor falls from 8Ψ to 4Ψ.
+#
+# When most weights are frozen, as with adapters, nearly everything is in the floor, and stage 1
+# gains almost nothing. Only stage 3 shards frozen weights.

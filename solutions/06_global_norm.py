@@ -1,0 +1,52 @@
+"""The norm of a gradient that no rank holds whole.
+
+Build · difficulty 2 of 5 · about 20 minutes
+
+Write `global_norm(shards, replicated, p)`. It returns, on every rank, the p-norm of all the
+gradient's elements taken as one vector, as a float. p is 1, 2 or `math.inf`.
+
+`shards` are this rank's pieces of the sharded gradients: each element is on exactly one rank,
+and a piece may be empty. `replicated` are the gradients of parameters that were too small to
+shard: they are the same on every rank, and the list may be empty. The tensors may be FP16, with
+values whose squares overflow it. You may use `dp.ring_all_reduce` and `dp.ring_all_gather`, on
+tensors that are on `dp.device()`.
+
+Graded on:
+- values;
+- bytes: a rank sends at most 32(d−1).
+
+    dpcourse check 06_global_norm
+    dpcourse check 06_global_norm --hint 1
+"""
+
+import torch
+from torch import Tensor
+
+import dpcourse as dp
+
+
+def global_norm(shards: list[Tensor], replicated: list[Tensor], p: float) -> float:
+    # --- answer
+    by_rank = torch.empty(dp.world_size(), dtype=torch.float64, device=dp.device())
+    dp.ring_all_gather(by_rank, norm(shards, p))
+    return norm([by_rank, *replicated], p).item()
+    # --- end
+
+
+# --- answer
+def norm(tensors: list[Tensor], p: float) -> Tensor:
+    zero = torch.zeros((), dtype=torch.float64, device=dp.device())
+    norms = [torch.linalg.vector_norm(t, p, dtype=torch.float64) for t in tensors if t.numel()]
+    return torch.linalg.vector_norm(torch.stack([zero, *norms]), p)
+
+
+# --- end
+
+
+# --- why
+# The p-norm of a vector is the p-norm of its pieces' p-norms, for every p, infinity included. So
+# one number from each rank is enough, and one formula serves all three cases.
+#
+# The pieces must cover each element once. The replicated tensors therefore join after the
+# communication: inside it they would count d times, and clipping would grow harsher as ranks were
+# added.

@@ -1,0 +1,51 @@
+"""A prefetch that hides every gather and runs out of memory.
+
+Debug · difficulty 2 of 5 · about 15 minutes
+
+`forward(units, x, depth)` is stage 3's forward pass. `unit.gather()` communicates and returns
+the whole weight, and `unit.forward(weight, x)` computes. It should gather `depth` units ahead
+of the one that is computing. Its timeline has no holes at all, and it needs as much memory as
+the whole model. Fix it. `depth` can be 0, or more than the number of units.
+
+Graded on:
+- values and bytes;
+- overlap: for a depth of 1 or more, the gather of unit i + depth is in flight while unit i
+  computes;
+- memory: at most depth + 2 whole units at once.
+
+    dpcourse check 08_greedy_prefetch
+    dpcourse check 08_greedy_prefetch --hint 1
+"""
+
+from torch import Tensor
+
+import dpcourse as dp
+
+
+def forward(units: list, x: Tensor, depth: int) -> Tensor:
+    comm = dp.communicator()
+    # --- was
+    # gathers = [comm.submit(unit.gather) for unit in units[: depth + 1]]
+    # for index, unit in enumerate(units):
+    #     gathers += [comm.submit(ahead.gather) for ahead in units[len(gathers) :][:depth]]
+    #     if index == len(gathers):
+    #         gathers.append(comm.submit(unit.gather))
+    #     x = unit.forward(gathers[index].wait(), x)
+    # --- answer
+    gathers = [comm.submit(unit.gather) for unit in units[:depth]]
+    for index, unit in enumerate(units):
+        if index + depth < len(units):
+            gathers.append(comm.submit(units[index + depth].gather))
+        x = unit.forward(gathers.pop(0).wait(), x)
+    # --- end
+    return x
+
+
+# --- why
+# There were two leaks. Each turn of the loop consumed one unit and asked for `depth` more, so the
+# queue ran further and further ahead. And the list kept every handle, each of which keeps its
+# result, so no weight was freed even after its use.
+#
+# Prefetch is a window: one in, one out. A depth of 1 hides every gather that is shorter than the
+# compute before it. More depth only evens out units of unequal size, and cannot help a link that
+# is too slow on average.
