@@ -1,0 +1,11 @@
+"""Checkpoints that load on any world size and stage. docs/checkpoints.md describes the format.
+
+What is stored is runs of each parameter's elements, by the parameter's name. Buckets, shards and
+stages leave no trace, so they need not be the same when it is loaded.
+"""
+
+from dpcourse.parallel.checkpoint.loading import load
+from dpcourse.parallel.checkpoint.saving import export, save
+from dpcourse.parallel.checkpoint.together import CheckpointError
+
+__all__ = ["CheckpointError", "export", "load", "save"]

@@ -1,0 +1,120 @@
+"""A model as a checkpoint sees it, at any stage or not wrapped at all."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpcourse.comm.world import rank
+from dpcourse.errors import Unsupported
+from dpcourse.parallel.ddp import Bucket
+from dpcourse.parallel.engine import find_engine
+from dpcourse.parallel.layout import Slot
+from dpcourse.parallel.zero1 import Zero1Bucket
+
+
+@dataclass(eq=False)
+class Holding:
+    """What this rank has of one parameter. Elements are counted in the order of its memory."""
+
+    names: list[str]  # in the state dict; several if it is tied
+    slot: Slot
+    bucket: Bucket | None  # None in a model that is not wrapped
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def master(self) -> Tensor:
+        return self.bucket.master(self.slot) if self.bucket else self.slot.param.detach()
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.bucket, Zero1Bucket)
+
+    @property
+    def own(self) -> range:
+        """The elements of which this rank has the master and the optimizer's state."""
+        if isinstance(self.bucket, Zero1Bucket):
+            return self.bucket.own_range(self.slot)
+        return range(self.slot.numel)
+
+    @property
+    def computed_with(self) -> range:
+        """The elements of which this rank has a weight."""
+        between_passes = isinstance(self.bucket, Zero1Bucket) and self.bucket.weights is None
+        return self.own if between_passes else range(self.slot.numel)
+
+    def share_to_write(self, held: Tensor) -> tuple[int, Tensor]:
+        """A run of `held`, which is shaped like the master, and the number of its first element.
+
+        The ranks that hold the same elements divide them, so that each is written once.
+        """
+        flat = held if self.is_sharded else self.slot.flatten(held)
+        if self.bucket is None:
+            return 0, flat if rank() == 0 else flat[:0]
+        replicas = self.bucket.topology.replicas
+        start, stop = (len(flat) * (replicas.rank + end) // replicas.size for end in (0, 1))
+        return self.own.start + start, flat[start:stop]
+
+    def piece_of(self, whole: Tensor) -> Tensor:
+        """The part of a tensor shaped like the parameter that goes with the master."""
+        if isinstance(self.bucket, Zero1Bucket):
+            return self.bucket.piece_of(self.slot, whole)
+        return whole
+
+    def load(self, whole: Tensor) -> None:
+        if self.bucket is None:
+            self.master.copy_(whole)
+        else:
+            self.bucket.load(self.slot, whole)
+
+
+class Holdings:
+    """A model's state dict, split into its `parameters` and the `rest`, such as buffers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        engine = find_engine(model)
+        self.model: nn.Module = getattr(model, "_orig_mod", model)  # through torch.compile
+        self.rest: dict[str, Any] = {}
+        names: dict[Tensor, list[str]] = {param: [] for param in self.model.parameters()}
+        for name, value in self.model.state_dict(keep_vars=True).items():
+            if isinstance(value, Tensor) and value in names:
+                names[value].append(name)
+            else:
+                self.rest[name] = value
+
+        self.parameters: dict[Tensor, Holding] = {}
+        for name, param in self.model.named_parameters():
+            if param.is_meta or nn.parameter.is_lazy(param):
+                raise Unsupported(
+                    f"{name} has no memory yet: give the model to dp.parallelize first, "
+                    "or run a lazy model once"
+                )
+            bucket, slot = engine.place_of(param) if engine else (None, Slot(name, param, 0))
+            self.parameters[param] = Holding(names[param] or [name], slot, bucket)
+        self.buckets = list(dict.fromkeys(h.bucket for h in self.parameters.values() if h.bucket))
+        for bucket in self.buckets:
+            bucket.adopt_edits()
+
+    def groups_of(self, optimizer: torch.optim.Optimizer) -> list[list[Holding]]:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"expected an optimizer or None, not {type(optimizer).__name__}")
+        groups = [group["params"] for group in optimizer.param_groups]
+        if any(param not in self.parameters for group in groups for param in group):
+            raise Unsupported("the optimizer holds parameters that are not this model's")
+        return [[self.parameters[param] for param in group] for group in groups]
+
+    def load_rest(self, values: dict[str, Any]) -> None:
+        buffers, unknown = set(self.model.buffers()), {}
+        for name, value in values.items():
+            if isinstance(current := self.rest[name], Tensor) and current in buffers:
+                current.detach().copy_(value)
+            else:  # from a module's get_extra_state, which only the module can take back
+                unknown[name] = value
+        if unknown:
+            self.model.load_state_dict(unknown, strict=False)

@@ -1,0 +1,109 @@
+"""`load`: every rank checks everything first, and only then does any rank change anything."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from dpcourse.comm.world import rank
+from dpcourse.parallel.checkpoint import optimizer_state
+from dpcourse.parallel.checkpoint.files import MANIFEST
+from dpcourse.parallel.checkpoint.holdings import Holdings
+from dpcourse.parallel.checkpoint.randomness import set_random_state
+from dpcourse.parallel.checkpoint.sources import Checkpoint, Weights
+from dpcourse.parallel.checkpoint.together import CheckpointError, from_each_rank, together
+
+
+@torch.no_grad()
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    strict: bool = True,
+) -> Any:
+    """Restore what `save` wrote, on any world size and stage, and return its `extra`.
+
+    Every rank calls it. Without an optimizer it restores only weights and buffers, and `path` may
+    be a plain safetensors file or an index of several. With `strict=False`, names that only the
+    file or only the model has are passed over.
+    """
+    with together("load"):
+        source, holdings = _open(Path(path).expanduser()), Holdings(model)
+        _check_fit(source, holdings, strict)
+        if optimizer is not None:
+            if not isinstance(source, Checkpoint):
+                raise CheckpointError(f"{path} holds weights alone: pass optimizer=None")
+            optimizer_state.check(source, optimizer, holdings)
+            random_state = _random_state(source)
+    # Each save names its folder at random, so the name tells one checkpoint from another.
+    identity = source.parts[0].parent.name if isinstance(source, Checkpoint) else "weights"
+    if len(set(from_each_rank(identity, "load"))) > 1:
+        raise CheckpointError(f"other ranks are loading another checkpoint than {path}")
+
+    with together("load"):
+        for holding in holdings.parameters.values():
+            if any(name in source.shapes for name in holding.names):
+                holding.load(source.whole(holding, holding.computed_with))
+        holdings.load_rest({n: source.other(n) for n in holdings.rest if n in source.shapes})
+        if optimizer is not None:
+            assert isinstance(source, Checkpoint)
+            optimizer_state.restore(source, optimizer, holdings)
+            set_random_state(random_state)
+    return source.extra
+
+
+def read_extra(path: str | os.PathLike[str]) -> Any:
+    """A checkpoint's `extra`, for a caller that needs it in order to build the model."""
+    with together("load"):
+        return Checkpoint(Path(path).expanduser()).extra
+
+
+def _open(path: Path) -> Checkpoint | Weights:
+    if path.name == MANIFEST:
+        return Checkpoint(path.parent)
+    return Weights(path) if os.path.isfile(path) else Checkpoint(path)
+
+
+def _check_fit(source: Checkpoint | Weights, holdings: Holdings, strict: bool) -> None:
+    wanted: list[tuple[list[str], Any]] = [
+        *((holding.names, holding.slot.shape) for holding in holdings.parameters.values()),
+        *(([name], getattr(value, "shape", None)) for name, value in holdings.rest.items()),
+    ]
+    problems = []
+    for names, shape in wanted:  # one name of a tied parameter is enough
+        for name in (found := [name for name in names if name in source.shapes]):
+            if shape is not None and source.shapes[name] != tuple(shape):
+                problems.append(f"its {name} is {source.shapes[name]}, the model's {tuple(shape)}")
+        if strict and not found:
+            problems.append(f"it lacks {names[0]}")
+    if strict:
+        known = {name for names, _ in wanted for name in names}
+        problems += [f"the model has no {name}" for name in source.shapes if name not in known]
+    if problems:
+        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise CheckpointError(
+            f"{source.path} does not fit the model: {'; '.join(problems[:3])}{more}"
+        )
+
+
+def _random_state(saved: Checkpoint) -> dict[str, Any]:
+    """This rank's. A new rank keeps its own, but for generators that the old ranks kept alike."""
+    if rank() < len(saved.parts):
+        return dict(saved.value("random", rank()))
+    if len(saved.parts) == 1:
+        return {}
+    first, last = saved.value("random", 0), saved.value("random", len(saved.parts) - 1)
+    return {name: state for name, state in first.items() if _same(state, last[name])}
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return all(_same(value, other[key]) for key, value in one.items())
+    equal = one == other
+    return bool(equal.all() if hasattr(equal, "all") else equal)

@@ -1,0 +1,158 @@
+"""What `load` reads from: a checkpoint's parts, or plain safetensors files of weights."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from dpcourse.comm.world import rank
+from dpcourse.parallel.checkpoint import files
+from dpcourse.parallel.checkpoint.holdings import Holding
+from dpcourse.parallel.checkpoint.together import CheckpointError
+from dpcourse.parallel.checkpoint.values import DTYPES, decode
+
+_REMAP_AFTER = 8 * 2**20  # bytes
+
+
+class _Files:
+    """Safetensors files, mapped into memory. What has been read of one stays resident for as long
+    as it is open, so they are opened anew every few MiB."""
+
+    def __init__(self) -> None:
+        self._open: dict[Path, Any] = {}
+        self._read = 0
+
+    def __getitem__(self, file: Path) -> Any:
+        if file not in self._open:
+            with files.naming(file, "read"):
+                self._open[file] = safe_open(file, "pt")
+        return self._open[file]
+
+    def shapes(self, file: Path) -> dict[str, tuple[int, ...]]:
+        return {key: tuple(self[file].get_slice(key).get_shape()) for key in self[file].keys()}  # noqa: SIM118
+
+    def tensor(self, file: Path, key: str) -> Tensor:
+        """A view of the file: only the elements that are used get read."""
+        tensor: Tensor = self[file].get_tensor(key)
+        self._read += tensor.nbytes
+        if self._read > _REMAP_AFTER:
+            self._open, self._read = {}, 0
+        return tensor
+
+
+class _Run(NamedTuple):
+    elements: range
+    file: Path
+    key: str
+
+
+class Checkpoint:
+    """A folder that `save` wrote. A stream is one parameter's weights, or an entry of its state."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._files = path, _Files()
+        self.parts = files.verified_parts(path)
+        self._common = self._record(0)
+        if self._common["ranks"] != len(self.parts):
+            raise CheckpointError(f"{path / files.MANIFEST} is damaged: it lacks some of the parts")
+        self._parameters = {n: each for each in self._common["parameters"] for n in each["names"]}
+        self._own_part = rank() if rank() < len(self.parts) else 0
+        self.rest: dict[str, Any] = self.value("rest", self._own_part)
+        self.shapes = {name: tuple(each["shape"]) for name, each in self._parameters.items()}
+        self.shapes |= {name: tuple(getattr(v, "shape", ())) for name, v in self.rest.items()}
+        self.extra = self.value("extra", self._own_part)
+        if self.extra is None:
+            self.extra = self.value("extra", 0)
+
+    @cached_property
+    def optimizer(self) -> Any:
+        return self.value("optimizer", 0)
+
+    def value(self, name: str, part: int) -> Any:
+        file = self.parts[part]
+        return decode(self._record(part)[name], lambda key: self._files.tensor(file, key))
+
+    def dtype(self, name: str) -> torch.dtype:
+        return DTYPES[self._parameters[name]["dtype"]]
+
+    def other(self, name: str) -> Any:
+        """An entry of the state dict that is no parameter of the model being loaded."""
+        return self.rest[name] if name in self.rest else self._read(name, None, None)
+
+    def whole(
+        self, holding: Holding, needed: range, state: tuple[str, torch.dtype] | None = None
+    ) -> Tensor:
+        """The parameter's weights or `state`, in its shape. Only `needed` elements need be set."""
+        name = next(name for name in holding.names if name in self.shapes)
+        if name in self.rest:
+            return self.other(name)  # type: ignore[no-any-return]
+        same_order = tuple(self._parameters[name]["strides"]) == holding.slot.strides
+        return self._read(name, needed if same_order else None, state)
+
+    def _read(
+        self, name: str, needed: range | None, state: tuple[str, torch.dtype] | None
+    ) -> Tensor:
+        saved = self._parameters[name]
+        kind, dtype = (f"state/{state[0]}", state[1]) if state else ("weights", self.dtype(name))
+        flat = torch.empty(torch.Size(saved["shape"]).numel(), dtype=dtype, device="cpu")
+        needed = range(len(flat)) if needed is None else needed
+        for elements, file, key in self._runs[f"{kind}/{saved['names'][0]}"]:
+            start, stop = max(needed.start, elements.start), min(needed.stop, elements.stop)
+            if start < stop:
+                run = self._files.tensor(file, key)
+                flat[start:stop] = run[start - elements.start : stop - elements.start]
+        return flat.as_strided(saved["shape"], saved["strides"])
+
+    @cached_property
+    def _runs(self) -> dict[str, list[_Run]]:
+        runs = defaultdict(list)
+        for file in self.parts:
+            for key, (length,) in self._files.shapes(file).items():
+                stream, _, start = key.rpartition("/")
+                runs[stream].append(_Run(range(int(start), int(start) + length), file, key))
+        return runs
+
+    def _record(self, part: int) -> Any:
+        return json.loads(self._files[self.parts[part]].metadata()["record"])
+
+
+class Weights:
+    """One safetensors file, or several under an index such as `model.safetensors.index.json`."""
+
+    extra = None
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._files = path, _Files()
+        self.parts = _indexed(path) if path.suffix == ".json" else [path]
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._homes: dict[str, Path] = {}
+        for file in self.parts:
+            try:
+                shapes = self._files.shapes(file)
+            except CheckpointError as error:
+                advice = "Weights must be a whole safetensors file: pickles are never loaded"
+                raise CheckpointError(f"{error}. {advice}") from error
+            self.shapes |= shapes
+            self._homes |= dict.fromkeys(shapes, file)
+
+    def other(self, name: str) -> Tensor:
+        return self._files.tensor(self._homes[name], name)
+
+    def whole(self, holding: Holding, needed: range) -> Tensor:
+        return self.other(next(name for name in holding.names if name in self.shapes))
+
+
+def _indexed(index: Path) -> list[Path]:
+    try:
+        with files.naming(index, "read"):
+            names = json.loads(index.read_bytes())["weight_map"].values()
+        return sorted({index.parent / name for name in names})
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{index} is not an index of safetensors files") from error
