@@ -21,6 +21,8 @@ from dpcourse.errors import PeerLost
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<frozen ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = "-packages" + os.sep  # site-packages or dist-packages
+_RANK_MAIN = os.path.join(_PACKAGE, "launch", "rank.py")
 
 
 class CallSite(NamedTuple):
@@ -33,7 +35,7 @@ class CallSite(NamedTuple):
 
 def short_path(file: str) -> str:
     """A source file as a reader would name it: from its library's root, or from here."""
-    _, installed, inside = file.rpartition("-packages" + os.sep)
+    _, installed, inside = file.rpartition(_INSTALLED)
     if installed:
         return inside
     if file.startswith(_PACKAGE):
@@ -61,13 +63,18 @@ thread_context = _ThreadContext()
 
 
 def call_site() -> CallSite | None:
-    """The innermost line of the user's code that led here."""
+    """The innermost line of the user's code that led here; failing that, of a library's."""
+    library = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if is_users(frame.f_code.co_filename):
-            return CallSite(frame.f_code.co_filename, frame.f_lineno)
+        if is_users(file := frame.f_code.co_filename):
+            if _INSTALLED not in file:
+                return CallSite(file, frame.f_lineno)
+            library = library or CallSite(file, frame.f_lineno)
+        elif file == _RANK_MAIN:  # what lies beyond is the fork server's
+            break
         frame = frame.f_back
-    return thread_context.submitted_at
+    return thread_context.submitted_at or library
 
 
 @dataclass(frozen=True)

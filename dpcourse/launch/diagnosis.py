@@ -187,7 +187,9 @@ def _timeout(ranks: Ranks, timeout: float) -> Verdict | None:
     victims = [s for nature in ("timed out", "cut off") for s in ranks if s.nature == nature]
     if not victims:
         return None
-    victim = victims[0]
+    # A timeout closes the rank's sockets at once, though in a queued job it is raised later.
+    unraised = [s for s in ranks if s.status.interrupted and not s.done]
+    victim = victims[0] if victims[0].nature == "timed out" or not unraised else unraised[0]
     reached = [victim]
     for state in reached:
         if _is_waiting(state):  # a raw call does not say for whom, so it could be anyone

@@ -41,12 +41,13 @@ def init(
     rank, size = (_number("RANK"), _number("WORLD_SIZE")) if launched else (0, 1)
     if not 0 <= rank < size:
         raise ValueError(f"RANK is {rank}, which is not a rank of a WORLD_SIZE of {size}")
-    local_size = _number("LOCAL_WORLD_SIZE", default=1)
+    master_is_here = os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
+    local_size = _number("LOCAL_WORLD_SIZE", default=size if master_is_here else 1)
     backend = settings.choose_backend(device, local_size, link)
     if device == "auto" and rank == 0:
         alone = "" if launched else "; one rank, since torchrun did not start this process"
         backend._replace(description=backend.description + alone).announce()
-    if local_size == size or os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1"):
+    if local_size == size or master_is_here:
         for name, value in settings.loopback_variables().items():
             os.environ.setdefault(name, value)
 

@@ -21,6 +21,10 @@ from dpcourse.launch.channel import socket_pair
 from dpcourse.launch.job import Job, python_command
 
 MAX_RANKS = 64  # three descriptors a rank must fit in one message, and Linux allows 253
+_REQUEST = 1024  # bytes in a request: a folder's name, padded
+
+# What each rank would otherwise import for itself: the first optimizer pulls in `_dynamo`.
+PRELOADED = ("torch._dynamo", "torch.utils.serialization", "numpy.random")
 
 # Read as a process or torch starts, so a change in one of them needs a new server.
 _READ_AT_START = ("LD_", "MALLOC_", "GLIBC_", "OMP_", "MKL_", "KMP_", "ATEN_", "TORCH", "PYTORCH_")
@@ -67,7 +71,6 @@ class Server:
         self._log.close()
 
 
-_REQUEST = 1024  # bytes: a folder's name, padded
 _current: list[Server] = []
 _lock = threading.Lock()
 
@@ -111,7 +114,7 @@ if hasattr(os, "register_at_fork"):
 def serve(descriptor: int, *, preload: bool) -> None:
     """The server's whole life. It runs no tensor operation and starts no thread."""
     if preload:
-        for module in ("torch._dynamo", "numpy.random"):  # the first optimizer imports _dynamo
+        for module in PRELOADED:
             importlib.import_module(module)
     gc.collect()
     gc.freeze()  # or each rank's first collection would touch, and so copy, all of these pages

@@ -89,11 +89,11 @@ class Supervisor:
             now = time.monotonic()
             for state in self.ranks:
                 state.frozen = now - (state.stopped_at or now) > self.job.timeout
-            if verdict := diagnose(self.ranks, self.job.timeout):
+            if diagnose(self.ranks, self.job.timeout):
                 self._take_statements()
-                verdict = diagnose(self.ranks, self.job.timeout) or verdict
-                self._recover_stacks()
-                return verdict
+                if verdict := diagnose(self.ranks, self.job.timeout):
+                    self._recover_stacks()
+                    return verdict
             if self._keeper_gone:
                 raise RuntimeError(
                     f"dp.run lost the process that starts ranks\n{self._server.log()}"

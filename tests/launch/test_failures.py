@@ -263,3 +263,31 @@ def test_a_rank_that_nccls_watchdog_aborts_is_not_blamed():
 
     error = failure(fn, world_size=2)
     assert (error.rank, error.kind) == (1, "stuck")
+
+
+def test_a_timeout_inside_a_job_still_leads_to_the_sleeper():
+    def fn():
+        comm, token = dp.communicator(), torch.ones(1)
+        if dp.rank() == 0:
+            comm.submit(lambda: comm.exchange(recv=token, source=2))
+        elif dp.rank() == 1:
+            time.sleep(SHORT / 2)  # so that rank 0's timeout cuts it off before its own
+            comm.exchange(recv=token, source=0)
+        sleep()
+
+    error = failure(fn, world_size=3, timeout=SHORT)
+    assert (error.rank, error.kind) == (2, "stuck")
+
+
+def test_the_line_shown_is_the_users_and_not_a_librarys(tmp_path, monkeypatch):
+    (library := tmp_path / "site-packages").mkdir()
+    (library / "trainer.py").write_text("def sync(reduce, x): reduce(x)")
+    monkeypatch.syspath_prepend(library)
+
+    def fn():
+        import trainer
+
+        if dp.rank():
+            trainer.sync(dp.ring_all_reduce, torch.ones(1))
+
+    assert "test_failures.py" in failure(fn, world_size=2).rows[1]

@@ -263,3 +263,28 @@ def test_what_cannot_be_sent_is_named():
 def test_a_run_inside_a_run_is_refused():
     with pytest.raises(dp.RankError, match="inside a rank"):
         dp.run(lambda: dp.run(print), world_size=1)
+
+
+def test_a_result_whose_memory_was_freed_is_an_error():
+    def fn():
+        weight = torch.ones(1000)
+        weight.untyped_storage().resize_(0)
+        return weight
+
+    with pytest.raises(dp.RankError, match=r"^rank 0 returned a value that cannot be rebuilt"):
+        dp.run(fn, world_size=1)
+
+
+@pytest.mark.slow
+def test_what_the_fork_server_imports_never_asks_about_cuda():
+    script = (
+        "import importlib, torch\n"
+        "asked = []\n"
+        "for name in ('is_available', 'device_count', '_lazy_init'):\n"
+        "    setattr(torch.cuda, name, lambda name=name: asked.append(name))\n"
+        "from dpcourse.launch.server import PRELOADED\n"
+        "list(map(importlib.import_module, PRELOADED))\n"
+        "print(asked)\n"
+    )
+    with python("-c", script) as process:
+        assert process.communicate()[0] == "[]\n"
