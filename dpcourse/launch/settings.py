@@ -28,7 +28,10 @@ class Backend(NamedTuple):
         """Say what "auto" chose, unless that is what it chose last time."""
         if _announced != [self.description]:
             _announced[0] = self.description
-            print(f"dpcourse: {self.description}", file=sys.stderr, flush=True)
+            # Jupyter paints stderr as a warning, which this is not.
+            in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+            stream = sys.stdout if in_notebook else sys.stderr
+            print(f"dpcourse: {self.description}", file=stream, flush=True)
 
 
 def choose_backend(device: str | torch.device, local_ranks: int, link: Link | None) -> Backend:

@@ -60,6 +60,8 @@ def started(folder):
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
     with started(tmp_path_factory.mktemp("a b")) as kernel:
+        announced = "dpcourse: gloo on the CPU (DPCOURSE_DEVICE=cpu)\n"
+        assert kernel.run("dp.run(int);") == (announced, None)
         yield kernel
 
 
