@@ -140,7 +140,20 @@ def plan(
         inside_bandwidth=inside.bandwidth,
         inside_latency=inside.latency,
     )
+    _refuse_missing_units(job)
     return Plan(job, arguments)
+
+
+def _refuse_missing_units(job: Job) -> None:
+    """`memory=80` is 80 bytes, which nobody means."""
+    amounts = {
+        "memory": (job.memory, "bytes", "80GB"),
+        "flops": (job.flops, "FLOP/s", "989TFLOP/s"),
+        "the link's bandwidth": (min(job.bandwidth, job.inside_bandwidth), "B/s", "400Gb/s"),
+    }
+    for name, (amount, unit, example) in amounts.items():
+        if amount < 10_000:
+            raise ValueError(f"{name} is only {amount:g} {unit}: give its unit, as in {example}")
 
 
 def _model(

@@ -1,5 +1,6 @@
 import itertools
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def test_a_size_as_people_type_it(typed):
         ),
         *(("world_size", value) for value in (0, 2.5, True, [4])),
         *(("stage", value) for value in (4, -1, "two", True, None)),
-        *(("link", value) for value in ("400Gb", "fast", 0)),
+        *(("link", value) for value in ("400Gb", "fast", 0, "400")),
         ("model", "lama3-8b"),
         ("gpu", "H1000"),
         ("layers", 0),
@@ -42,7 +43,9 @@ def test_a_size_as_people_type_it(typed):
         ("recompute", "no"),
         ("tensor_parallel", 0),
         ("memory", "80 gallons"),
+        ("memory", 80),
         ("flops", "inf"),
+        ("flops", "989"),
         ("mfu", 43),
     ],
 )
@@ -133,3 +136,9 @@ def test_the_report_says_what_it_assumed():
     assert str(JOB).startswith("Computed")
     assert "shape assumed" in str(JOB)
     assert "shape assumed" not in str(JOB.but(layers=32, width=4096))
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[2] / "docs/planner.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert all(f"`{name}`" in page for name in [*MODELS, *GPUS])

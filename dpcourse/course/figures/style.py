@@ -130,8 +130,8 @@ def canvas(
         yield picture, list(picture.subplots(rows, columns, squeeze=False, **subplots).flat)
         for axes in picture.axes:
             for axis in (axes.xaxis, axes.yaxis):
-                if isinstance(axis.get_major_formatter(), ticker.LogFormatter):
-                    _label_ticks(axis, "number")  # the default labels need mathtext
+                if axis.get_scale() == "log":
+                    _finish_log_axis(axis)
         _legend(picture)
 
 
@@ -160,6 +160,15 @@ def series_colour(name: str, index: int) -> str:
 def _label_ticks(axis: Axis, unit: Unit) -> None:
     axis.set_major_formatter(lambda value, _: FORMATS[unit](value) if value else "0")
     axis.set_minor_locator(ticker.NullLocator())
+
+
+def _finish_log_axis(axis: Axis) -> None:
+    if isinstance(axis.get_major_formatter(), ticker.LogFormatter):
+        _label_ticks(axis, "number")  # the default labels need mathtext
+    low, high = sorted(axis.get_view_interval())
+    automatic = isinstance(axis.get_major_locator(), ticker.LogLocator)
+    if automatic and getattr(axis.get_transform(), "base", None) == 10 and high < 250 * low:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))  # powers alone would be too few
 
 
 def _heading(picture: Picture, title: str, badge: str) -> None:

@@ -1,0 +1,69 @@
+import shutil
+from pathlib import Path
+
+import nbformat
+import pytest
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+from tests.course import lab  # noqa: E402
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+SMALL = """
+from dpcourse.course.figures.compare import plot_bars
+from dpcourse.course.figures.live import Live, slider
+
+Live(lambda n: plot_bars({"n": n}, title="n", unit="count"), n=slider("n", [1, 2, 3]))
+"""
+
+
+@pytest.fixture(scope="module")
+def open_notebook(tmp_path_factory):
+    with lab.chromium() as browser:
+        if browser is None:
+            pytest.skip("needs Chromium, on PATH or from `playwright install chromium`")
+        folder = tmp_path_factory.mktemp("course")
+        for name in ("notebooks", "exercises", "solutions"):
+            shutil.copytree(ROOT / name, folder / name)
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        small = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(SMALL)], metadata=kernel)
+        nbformat.write(small, folder / "small.ipynb")
+        with lab.jupyterlab(folder, tmp_path_factory.mktemp("jupyter")) as address:
+            yield lambda notebook: lab.open_notebook(browser, address(notebook))
+
+
+def assert_redraws(figure, act):
+    picture = figure.locator("img")
+    before, source = picture.screenshot(), picture.get_attribute("src")
+    act()
+    expect(picture).not_to_have_attribute("src", source)
+    expect(picture).to_be_visible()
+    assert picture.screenshot() != before
+
+
+def move(slider):
+    at_end = slider.get_attribute("aria-valuenow") == slider.get_attribute("aria-valuemax")
+    slider.press("ArrowLeft" if at_end else "ArrowRight")
+
+
+def test_the_slider_and_the_prefetch_toggle_change_the_picture(open_notebook):
+    with open_notebook("notebooks/08_tuning_zero3.ipynb") as page:
+        lab.run_all(page)
+        figure = page.locator(".dp-live", has_text="prefetch").first
+        assert_redraws(figure, lambda: move(figure.get_by_role("slider").first))
+        assert_redraws(figure, figure.get_by_role("checkbox", name="prefetch").click)
+
+
+def test_one_picture_shows_with_the_kernel_and_one_without(open_notebook):
+    with open_notebook("small.ipynb") as page:
+        pictures = page.locator(".jp-OutputArea img:visible")
+        lab.run_all(page)
+        expect(page.locator(".dp-live img")).to_be_visible()
+        expect(page.locator(".jp-RenderedImage img")).to_be_attached()
+        expect(pictures).to_have_count(1)
+        lab.command(page, "docmanager:save")
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    with open_notebook("small.ipynb") as page:
+        expect(page.locator(".jp-RenderedImage img")).to_be_visible()
+        expect(page.locator(".jp-OutputArea img:visible")).to_have_count(1)
