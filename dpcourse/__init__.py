@@ -12,13 +12,17 @@ from dpcourse.errors import Unsupported
 from dpcourse.launch import RankError, init, run
 from dpcourse.parallel.accumulation import accumulate
 from dpcourse.parallel.api import DDP, parallelize
+from dpcourse.parallel.checkpoint import CheckpointError, export, load, save
 from dpcourse.parallel.clipping import clip_grad_norm_
+from dpcourse.parallel.sampler import Loader
 from dpcourse.parallel.weights import check_replicas, full_state_dict, gathered
 from dpcourse.planner import plan
 
 __all__ = [
     "DDP",
+    "CheckpointError",
     "Link",
+    "Loader",
     "RankError",
     "Unsupported",
     "accumulate",
@@ -26,12 +30,14 @@ __all__ = [
     "clip_grad_norm_",
     "communicator",
     "device",
+    "export",
     "fastest_all_reduce",
     "fit_link",
     "full_state_dict",
     "gathered",
     "hierarchical_all_reduce",
     "init",
+    "load",
     "measure",
     "parallelize",
     "plan",
@@ -40,6 +46,7 @@ __all__ = [
     "ring_all_reduce",
     "ring_reduce_scatter",
     "run",
+    "save",
     "tree_all_reduce",
     "world_size",
 ]

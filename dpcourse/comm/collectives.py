@@ -13,8 +13,8 @@ from dpcourse.comm.communicator import Communicator, as_bytes, describe
 from dpcourse.comm.ring import Ring
 
 # torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+native_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+native_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class Collectives(ABC):
@@ -112,10 +112,10 @@ class NativeCollectives(Collectives):
 
     def _reduce_scatter(self, flat: Tensor, out: Tensor) -> None:
         laps = 1 if flat.is_cuda else 2  # gloo all-reduces a copy and keeps a slice
-        self._run(partial(_reduce_scatter, out, flat), flat, out, laps=laps)
+        self._run(partial(native_reduce_scatter, out, flat), flat, out, laps=laps)
 
     def _all_gather(self, flat: Tensor) -> None:
-        self._run(partial(_all_gather, flat, self.own_chunk(flat)), flat, flat, laps=1)
+        self._run(partial(native_all_gather, flat, self.own_chunk(flat)), flat, flat, laps=1)
 
     def _broadcast(self, flat: Tensor) -> None:
         self._run(partial(dist.broadcast, flat, self.comm.members[0]), flat, flat, laps=1)

@@ -92,7 +92,8 @@ class Bucket:
         """Move `.grad` into the flat buffer, unless autograd has added to it there."""
         if not self.holds(slot):
             assert slot.param.grad is not None
-            slot.param.grad = slot.view(self._open_gradients()).copy_(slot.param.grad)
+            slot.view(self._open_gradients()).copy_(slot.param.grad)
+            self._show_gradient(slot)
         slot.unreduced = True
 
     def _open_gradients(self) -> Tensor:
@@ -118,4 +119,4 @@ class Bucket:
             self._show_gradient(slot)
 
     def _show_gradient(self, slot: Slot) -> None:
-        slot.param.grad = self.gradient(slot)
+        slot.param.grad = self.gradient(slot).data  # `detach_` refuses an autograd view

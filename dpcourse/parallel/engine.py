@@ -16,7 +16,7 @@ from dpcourse.parallel.ddp import Bucket
 from dpcourse.parallel.layout import Layout, Slot, assign_buckets, repeated_blocks
 from dpcourse.parallel.masters import MasterBucket
 from dpcourse.parallel.reducer import Reducer
-from dpcourse.parallel.refusals import foreign_parameter
+from dpcourse.parallel.refusals import foreign_parameter, uncopyable
 from dpcourse.parallel.schedule import Schedule
 from dpcourse.parallel.settings import Settings
 from dpcourse.parallel.step_guard import guard_steps
@@ -152,10 +152,7 @@ class Engine:
         self._first_forward.remove()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise Unsupported(
-            "a wrapped model cannot be deep-copied or pickled: copy it before wrapping, or load "
-            "dp.full_state_dict(model) into a new one"
-        )
+        raise uncopyable()
 
 
 def find_engine(module: nn.Module) -> Engine | None:

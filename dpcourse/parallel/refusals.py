@@ -83,6 +83,13 @@ def foreign_parameter(param: torch.Tensor) -> Unsupported:
     )
 
 
+def uncopyable() -> Unsupported:
+    return Unsupported(
+        "a wrapped model cannot be deep-copied or pickled: copy it before wrapping, or load "
+        "dp.full_state_dict(model) into a new one"
+    )
+
+
 def check_same_everywhere(
     model: nn.Module, optimizer: Optimizer | None, settings: Settings, comm: Communicator
 ) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -16,9 +17,20 @@ def around_forward(
     """`context` is given the call's inputs. Unlike a pair of hooks, it always gets to clean up."""
     forward = module.forward
 
+    def open_context(inputs: Any) -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(context(inputs))
+        return stack
+
+    # torch.compile may have the module's own code, but must not trace ours.
+    enter, leave = torch.compiler.disable(open_context), torch.compiler.disable(ExitStack.close)
+
     @functools.wraps(forward)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with context((args, kwargs)):
+        stack = enter((args, kwargs))
+        try:
             return forward(*args, **kwargs)
+        finally:
+            leave(stack)
 
     module.forward = wrapped

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.autograd.graph import GradientEdge
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dpcourse.comm.queue import Handle
 from dpcourse.errors import Unsupported
+from dpcourse.parallel.backward import accumulating_node
 from dpcourse.parallel.layout import Slot
+from dpcourse.parallel.refusals import uncopyable
 from dpcourse.parallel.zero2 import Zero2Bucket
 
 
@@ -114,6 +117,10 @@ _METADATA = frozenset(
 )
 
 
+def _gradient_edge(param: Tensor) -> GradientEdge:
+    return GradientEdge(accumulating_node(param), 0)
+
+
 class ShardedParameter(nn.Parameter):
     """What a parameter's class is while its values are spread over the ranks.
 
@@ -134,6 +141,11 @@ class ShardedParameter(nn.Parameter):
     def __format__(self, format_spec: str) -> str:
         return repr(self)
 
+    def __reduce_ex__(self, _: Any) -> NoReturn:
+        raise uncopyable()
+
+    __deepcopy__ = __reduce_ex__
+
     @classmethod
     def __torch_function__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -145,6 +157,9 @@ class ShardedParameter(nn.Parameter):
         if name in _METADATA or (name.startswith("is_") and name != "is_nonzero"):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if func in (torch.autograd.grad, torch.autograd.backward):  # they need only the nodes
+            args, kwargs = tree_map_only(cls, _gradient_edge, (args, kwargs))
+            return func(*args, **kwargs)
         if name == "copy_" and isinstance(args[0], cls) and not isinstance(args[1], cls):
             bucket, slot = args[0]._place()  # how load_state_dict writes
             bucket.load(slot, args[1].expand(slot.shape))

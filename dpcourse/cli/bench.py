@@ -1,0 +1,96 @@
+"""`dpcourse bench`."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from enum import StrEnum
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dpcourse.cli.output import console, fail
+from dpcourse.course.bench.contenders import Workload
+from dpcourse.course.bench.namespace import on_own_loopback
+from dpcourse.course.bench.suite import Suite
+from dpcourse.course.bench.tables import tabulate
+from dpcourse.errors import Unsupported
+from dpcourse.launch import RankError
+from dpcourse.quantities import parse_bandwidth, parse_bytes
+
+_LIMITED = "DPCOURSE_BENCH_LIMITED"  # set once the command has restarted itself on the slow link
+
+
+class Part(StrEnum):
+    steps = "steps"
+    memory = "memory"
+    collectives = "collectives"
+    growth = "growth"
+
+
+def bench(
+    part: Annotated[
+        list[Part] | None, typer.Option(help="Repeat it for several. By default all but growth.")
+    ] = None,
+    stage: Annotated[
+        list[int] | None, typer.Option(min=0, max=3, help="Repeat it for several. By default all.")
+    ] = None,
+    world_size: Annotated[int, typer.Option(min=1)] = 2,
+    blocks: Annotated[int, typer.Option(min=1)] = 4,
+    width: Annotated[int, typer.Option(min=8)] = 512,
+    tokens: Annotated[int, typer.Option(min=1, help="On each rank, in sequences of 64.")] = 128,
+    unused_parameter: Annotated[bool, typer.Option(help="Add one to the last block.")] = False,
+    sizes: Annotated[
+        str, typer.Option(help="Of the collectives' tensors.")
+    ] = "10kB,1MB,25MB,100MB",
+    rate: Annotated[
+        str | None, typer.Option(help="Limit the loopback, in all, such as 2Gb/s. Linux only.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=2, help="Turns for each contender.")] = 7,
+    out: Annotated[Path, typer.Option(help="The folder for the JSON and the plot.")] = Path(
+        "bench"
+    ),
+) -> None:
+    """Compare with PyTorch's own wrappers, and with no communication at all."""
+    try:
+        suite = Suite(
+            Workload(blocks, width, tokens, unused_parameter),
+            world_size,
+            stages=stage or range(4),
+            rounds=rounds,
+            message_sizes=[int(parse_bytes(size, "--sizes")) for size in sizes.split(",")],
+        )
+        if rate is not None and _LIMITED not in os.environ:
+            command = [sys.executable, "-m", "dpcourse", *sys.argv[1:]]
+            command = on_own_loopback(command, parse_bandwidth(rate, "--rate"))
+            os.execvpe(command[0], command, os.environ | {_LIMITED: "1", "DPCOURSE_DEVICE": "cpu"})
+        out.mkdir(parents=True, exist_ok=True)
+        setting = suite.setting() | {"rate": rate}
+        typer.echo(_headline(setting))
+        results = {}
+        for name in part or (Part.steps, Part.memory, Part.collectives):
+            results[name.value] = list(getattr(suite, name)())
+            console().print(tabulate(name, results[name]))
+        _write(out, setting, results)
+    except (ValueError, OSError, Unsupported, RankError) as error:
+        fail(error)
+
+
+def _headline(setting: dict[str, Any]) -> str:
+    text = "{world_size} ranks on {backend}, {device}, torch {torch}; {blocks} blocks of width "
+    text += "{width}, {tokens} tokens a rank" + ("; {rate} in all" if setting["rate"] else "")
+    return text.format_map(setting)
+
+
+def _write(folder: Path, setting: dict[str, Any], results: dict[str, Any]) -> None:
+    (data := folder / "bench.json").write_text(json.dumps({"setting": setting} | results, indent=1))
+    if not find_spec("matplotlib"):
+        typer.echo(f"Wrote {data}. For a plot as well, install matplotlib.")
+        return
+    from dpcourse.course.figures.benchmark import plot_benchmark
+
+    (plot := folder / "bench.png").write_bytes(plot_benchmark(_headline(setting), results).png())
+    typer.echo(f"Wrote {data} and {plot}.")

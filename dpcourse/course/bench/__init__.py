@@ -1,0 +1,1 @@
+"""dpcourse beside PyTorch's own wrappers: step time, memory, bytes and bandwidth."""

@@ -1,0 +1,104 @@
+"""One training step of the same GPT under dpcourse, under PyTorch, and with no communication."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.optim import AdamW, Optimizer
+
+from dpcourse.comm.communicator import communicator
+from dpcourse.comm.world import device, rank, world_size
+from dpcourse.course.gpt import GPT, Block, next_token_loss
+from dpcourse.parallel.api import parallelize
+
+CONTEXT = 64
+PYTORCH_NAMES = ("DDP", "ZeroRedundancyOptimizer", "FSDP2, no reshard", "FSDP2")
+
+Step = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Workload:
+    blocks: int = 4
+    width: int = 512
+    tokens: int = 128  # on each rank
+    unused_parameter: bool = False
+
+    def __post_init__(self) -> None:
+        if self.width % 8:
+            raise ValueError(f"the width must be a multiple of 8, not {self.width}")
+        if self.tokens > CONTEXT and self.tokens % CONTEXT:
+            raise ValueError(f"tokens above {CONTEXT} must be a multiple of it, not {self.tokens}")
+
+    def model(self) -> GPT:
+        model = GPT(width=self.width, blocks=self.blocks, heads=8, context=CONTEXT)
+        if self.unused_parameter:
+            model.blocks[-1].register_parameter("spare", nn.Parameter(torch.zeros(self.width)))
+        return model
+
+    @property
+    def parameters(self) -> int:
+        with torch.device("meta"):
+            return sum(param.numel() for param in self.model().parameters())
+
+    def step(self, contender: str, stage: int) -> Step:
+        """Build the model on this rank, and return what trains it for one step."""
+        torch.manual_seed(0)
+        model, optimizer = CONTENDERS[contender](self.model().to(device()), stage, self)
+        torch.manual_seed(rank())
+        length = min(self.tokens, CONTEXT)
+        inputs, targets = torch.randint(256, (2, self.tokens // length, length)).to(device())
+
+        def step() -> None:
+            next_token_loss(model(inputs), targets).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+
+def _dpcourse(model: GPT, stage: int, _: Workload) -> tuple[nn.Module, Optimizer]:
+    return parallelize(model, AdamW(model.parameters()), stage=stage, units=[Block])
+
+
+def _pytorch(model: GPT, stage: int, workload: Workload) -> tuple[nn.Module, Optimizer]:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    if stage >= 2:
+        mesh = DeviceMesh.from_group(communicator().group, device().type)
+        for block in model.blocks:
+            fully_shard(block, mesh=mesh, reshard_after_forward=stage == 3)
+        fully_shard(model, mesh=mesh, reshard_after_forward=False)
+        return model, AdamW(model.parameters())
+    wrapped = nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, find_unused_parameters=workload.unused_parameter
+    )
+    if stage == 0:
+        return wrapped, AdamW(model.parameters())
+    return wrapped, ZeroRedundancyOptimizer(
+        model.parameters(), AdamW, parameters_as_bucket_view=True
+    )
+
+
+def _no_communication(model: GPT, stage: int, _: Workload) -> tuple[nn.Module, Optimizer]:
+    """The floor: the plain model, updating as many elements as a rank of this stage does."""
+    if stage == 0:
+        return model, AdamW(model.parameters())
+    shares = {p: p.data.view(-1)[: p.numel() // world_size()] for p in model.parameters()}
+
+    def take_gradients(*_: object) -> None:
+        for param, share in shares.items():
+            if param.grad is not None:
+                share.grad, param.grad = param.grad.view(-1)[: len(share)], None
+
+    optimizer = AdamW(shares.values())
+    optimizer.register_step_pre_hook(take_gradients)
+    return model, optimizer
+
+
+CONTENDERS = {"dpcourse": _dpcourse, "PyTorch": _pytorch, "no communication": _no_communication}

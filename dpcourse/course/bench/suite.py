@@ -1,0 +1,88 @@
+"""The benchmark's parts, each run on fresh ranks, and a note of what they ran on."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dpcourse.comm.world import device
+from dpcourse.course.bench import footprint, timing
+from dpcourse.course.bench.contenders import CONTENDERS, Workload
+from dpcourse.course.bench.timing import Row
+from dpcourse.launch import run
+
+
+@dataclass(frozen=True)
+class Suite:
+    workload: Workload
+    world_size: int
+    stages: Sequence[int]
+    rounds: int
+    message_sizes: Sequence[int]
+
+    def setting(self) -> Row:
+        machine: Row = self._run(_machine)[0]
+        sizes = {"parameters": self.workload.parameters, "world_size": self.world_size}
+        return machine | asdict(self.workload) | sizes | {"rounds": self.rounds}
+
+    def steps(self) -> Iterator[Row]:
+        for stage in self.stages:
+            yield from self._run(timing.time_steps, self.workload, stage, self.rounds)[0]
+
+    def memory(self) -> Iterator[Row]:
+        for stage in self.stages:
+            for contender in list(CONTENDERS)[:2]:
+                yield {
+                    "stage": stage,
+                    "contender": contender,
+                    "formula": footprint.formula(stage, self.world_size),
+                    "peak": self._peak(contender, stage, eager_free=True),
+                    "peak_default_allocator": self._peak(contender, stage, eager_free=False),
+                }
+
+    def collectives(self) -> Iterator[Row]:
+        yield from self._run(timing.time_collectives, self.message_sizes, self.rounds)[0]
+
+    def growth(self) -> Iterator[Row]:
+        narrow = replace(self.workload, width=64)  # so that bookkeeping shows, not arithmetic
+        for stage in self.stages:
+            yield from self._run(timing.time_growth, narrow, stage, self.rounds)[0]
+
+    def _peak(self, contender: str, stage: int, eager_free: bool) -> float | None:
+        """Bytes a parameter, on the rank that held most."""
+        peaks = self._run(footprint.peak_bytes, self.workload, contender, stage, eager_free)
+        return None if None in peaks else max(peaks) / self.workload.parameters
+
+    def _run(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
+        return run(_on_one_thread, fn, *args, world_size=self.world_size, timeout=600)
+
+
+def _on_one_thread(fn: Callable[..., Any], *args: Any) -> Any:
+    torch.set_num_threads(1)
+    return fn(*args)
+
+
+def _machine() -> Row:
+    on_gpu = device().type == "cuda"
+    return {
+        "backend": "nccl" if on_gpu else "gloo",
+        "device": torch.cuda.get_device_name() if on_gpu else _processor(),
+        "cores": os.cpu_count(),
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+    }
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,70 @@
+"""The results of `dpcourse bench`, a panel for each part that ran."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from dpcourse.course.figures import style
+from dpcourse.course.figures.style import Picture, Unit, canvas, scale
+
+Rows = Sequence[Mapping[str, Any]]
+_COLOURS = {
+    "dpcourse": style.MEASURED,
+    "PyTorch": style.SERIES[1],
+    "no communication": style.PREDICTED,
+}
+
+
+def plot_benchmark(title: str, parts: Mapping[str, Rows]) -> Picture:
+    with canvas(title, "measured", rows=len(parts), height=1 + 2.6 * len(parts)) as (picture, grid):
+        for axes, (part, rows) in zip(grid, parts.items(), strict=True):
+            if part == "steps":
+                _by_stage(axes, rows, "seconds", "seconds", "step time, with quartiles")
+            elif part == "memory":
+                _by_stage(axes, rows, "peak", "number", "peak bytes a parameter")
+            elif part == "collectives":
+                _bandwidth(axes, rows)
+            else:
+                _growth(axes, rows)
+    return picture
+
+
+def _by_stage(axes: Axes, rows: Rows, key: str, unit: Unit, label: str) -> None:
+    names = list(dict.fromkeys(row["contender"] for row in rows))
+    for row in (row for row in rows if row[key] is not None):
+        name, value = row["contender"], row[key]
+        place = row["stage"] + 0.26 * (names.index(name) - (len(names) - 1) / 2)
+        axes.bar(place, value, 0.24, color=_COLOURS[name], label=name)
+        if "quartiles" in row:
+            axes.vlines(place, *row["quartiles"], color=style.INK)
+        if "formula" in row:
+            ends = (place - 0.13, place + 0.13)
+            axes.hlines(row["formula"], *ends, color=style.COMPUTE, label="formula (computed)")
+    stages = sorted({row["stage"] for row in rows})
+    axes.set_xticks(stages, [style.STAGE_NAMES[stage] for stage in stages])
+    scale(axes.yaxis, unit, label)
+
+
+def _bandwidth(axes: Axes, rows: Rows) -> None:
+    scale(axes.xaxis, "bytes", "size of the whole tensor", log=10)
+    scale(axes.yaxis, "bandwidth", "bus bandwidth")
+    for index, collective in enumerate(dict.fromkeys(row["collective"] for row in rows)):
+        for name, colour in (("ring", _COLOURS["dpcourse"]), ("backend", _COLOURS["PyTorch"])):
+            line = [r for r in rows if (r["collective"], r["contender"]) == (collective, name)]
+            sizes, rates = ([r[key] for r in line] for key in ("bytes", "bus_bytes_per_second"))
+            label = f"{collective}, {name}"
+            axes.plot(sizes, rates, color=colour, marker=style.MARKERS[index], label=label)
+    axes.legend(fontsize=8, ncols=2)
+
+
+def _growth(axes: Axes, rows: Rows) -> None:
+    scale(axes.xaxis, "number", "blocks", log=10)
+    scale(axes.yaxis, "seconds", "step time", log=10)
+    for stage in dict.fromkeys(row["stage"] for row in rows):
+        blocks, times = ([r[k] for r in rows if r["stage"] == stage] for k in ("blocks", "seconds"))
+        look = {"color": style.STAGES[stage], "marker": style.MARKERS[stage]}
+        axes.plot(blocks, times, label=style.STAGE_NAMES[stage], **look)  # type: ignore[arg-type]
+    axes.legend(fontsize=8)

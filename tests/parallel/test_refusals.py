@@ -1,0 +1,289 @@
+"""What the design cannot honour is refused on every rank, by name."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import dpcourse as dp
+from tests.parallel.parity import STAGES, WIDTH, Block, Net, batch, sgd, wrapped
+
+REFUSALS = {}
+
+
+def refused(message, stages=STAGES, error=dp.Unsupported):
+    def register(misuse):
+        REFUSALS[misuse.__name__] = misuse, message, stages, error
+
+    return register
+
+
+def wrap(model, stage):
+    return dp.parallelize(model, sgd(model.parameters()), stage=stage)
+
+
+@refused("Adafactor needs whole tensors", stages=(1, 2, 3))
+def adafactor(stage):
+    wrapped(stage, make_optimizer=torch.optim.Adafactor)
+
+
+@refused("LBFGS needs whole tensors", stages=(1, 2, 3))
+def lbfgs(stage):
+    wrapped(stage, make_optimizer=torch.optim.LBFGS)
+
+
+@refused("Muon needs whole tensors", stages=(1, 2, 3))
+def muon(stage):
+    wrapped(stage, lambda: nn.Linear(3, 3, bias=False), torch.optim.Muon)
+
+
+@refused("Lars needs whole tensors", stages=(1, 2, 3))
+def unknown_optimizer_that_takes_norms(stage):
+    class Lars(torch.optim.SGD):
+        def step(self, closure=None):
+            for param in self.param_groups[0]["params"]:
+                param.grad.mul_(param.norm() / (param.grad.norm() + 1e-9))
+            super().step()
+
+    wrapped(stage, make_optimizer=Lars)
+
+
+@refused("use_reentrant=False")
+def reentrant_checkpointing(stage):
+    class Reentrant(Block):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=True)
+
+    wrapped(stage, lambda: Net(Reentrant)).train()
+
+
+@refused("weight has a sparse gradient")
+def sparse_gradients(stage):
+    model, _ = wrap(nn.Embedding(5, 3, sparse=True), stage)
+    model(torch.tensor([1])).sum().backward()
+
+
+@refused("max_norm")
+def embedding_that_rewrites_itself(stage):
+    wrap(nn.Embedding(5, 3, max_norm=1.0), stage)
+
+
+@refused("weight is complex")
+def complex_parameters(stage):
+    wrap(nn.Linear(3, 3, dtype=torch.complex64), stage)
+
+
+@refused("weight is lazy")
+def lazy_parameters(stage):
+    wrap(nn.LazyLinear(3), stage)
+
+
+@refused("over the same memory", stages=(1, 2, 3))
+def tied_through_data(stage):
+    model = Net()
+    model.last.weight.data = model.first.weight.data
+    wrap(model, stage)
+
+
+@refused("already wrapped")
+def wrapping_twice(stage):
+    dp.DDP(nn.Sequential(wrapped(stage).model.blocks[0]))
+
+
+@refused(r"last\.weight was added or replaced")
+def replacing_a_parameter(stage):
+    job = wrapped(stage)
+    job.model.last = nn.Linear(WIDTH, WIDTH).double()
+    job.train()
+
+
+@refused(r"first\.weight was unfrozen")
+def unfreezing(stage):
+    def build():
+        model = Net()
+        model.first.requires_grad_(False)
+        return model
+
+    job = wrapped(stage, build)
+    job.model.requires_grad_(True)
+    job.train()
+
+
+@refused("first.weight (was cast|is sharded)")
+def casting_after_wrapping(stage):
+    job = wrapped(stage)
+    job.model.float()(batch(0).float()).sum().backward()
+    job.step()
+
+
+@refused("not one of this model's parameters")
+def another_models_optimizer(stage):
+    dp.parallelize(Net(), sgd(Net().parameters()), stage=stage)
+
+
+@refused("not one of this model's parameters", stages=(0,))
+def ddp_with_a_parameter_outside_the_model(stage):
+    model, temperature = dp.DDP(Net().double()), nn.Parameter(torch.ones(()))
+    (model(batch(0)).sum() * temperature).backward()
+    sgd([*model.parameters(), temperature]).step()
+
+
+@refused("is not the optimizer that dp.parallelize was given", stages=(1, 2, 3))
+def a_second_optimizer(stage):
+    job = wrapped(stage)
+    job.backward(job.loss)
+    sgd(job.model.parameters()).step()
+
+
+@refused("different models")
+def different_shapes(stage):
+    wrap(Net(width=WIDTH + (dp.rank() == 1)), stage)
+
+
+@refused("different models")
+def different_depths(stage):
+    wrap(Net(depth=2 + (dp.rank() == 2)), stage)
+
+
+@refused("different models or settings")
+def different_settings(stage):
+    wrapped(stage, bucket_mb=dp.rank())
+
+
+@refused("deep-copied", stages=STAGES)
+def deep_copy(stage):
+    copy.deepcopy(wrapped(stage).model)
+
+
+@refused("pickled")
+def pickling(stage):
+    pickle.dumps(wrapped(stage).model)
+
+
+@refused("dp.full_state_dict", stages=(3,))
+def plain_state_dict(stage):
+    job = wrapped(stage)
+    job.loss(0)
+    job.model.state_dict()
+
+
+@refused("dp.gathered", stages=(3,))
+def penalty_outside_forward(stage):
+    wrapped(stage).model.last.weight.square()
+
+
+@refused("never reduced")
+def stepping_after_no_sync(stage):
+    job = wrapped(stage)
+    with job.no_sync():
+        job.backward(job.loss)
+    job.step()
+
+
+@refused("never reduced", stages=(0,))
+def ddp_stepping_after_no_sync(stage):
+    model = dp.DDP(Net().double())
+    with model.no_sync():
+        model(batch(0)).sum().backward()
+    sgd(model.parameters()).step()
+
+
+@refused("clipping would use")
+def clipping_before_the_reduction(stage):
+    job = wrapped(stage)
+    with job.no_sync():
+        job.backward(job.loss)
+    job.clip(1.0)
+
+
+@refused("during backward")
+def stepping_inside_backward(stage):
+    job = wrapped(stage)
+    job.model.first.bias.register_post_accumulate_grad_hook(lambda _: job.step())
+    job.backward(job.loss)
+
+
+@refused("create_graph")
+def differentiable_backward(stage):
+    wrapped(stage).loss(0).backward(create_graph=True)
+
+
+@refused(r"gradient of last\.bias is sharded", stages=(1, 2, 3))
+def reading_a_sharded_gradient(stage):
+    job = wrapped(stage)
+    job.backward(job.loss)
+    job.model.last.bias.grad.sum()
+
+
+@refused("another rank's shard", stages=(1,))
+def loading_another_layouts_optimizer_state(stage):
+    wrapped(stage).optimizer.load_state_dict(wrapped(stage, bucket_mb=0).optimizer.state_dict())
+
+
+@refused("modified by an inplace operation", error=RuntimeError)
+def stepping_between_forward_and_backward(stage):
+    job = wrapped(stage)
+    stale = job.loss(0)
+    job.train([0])
+    stale.backward()
+
+
+@refused(r"unit blocks\.\d", stages=(3,))
+def unit_skipped_on_one_rank(stage):
+    class Skipping(Net):
+        def forward(self, x):
+            for index, block in enumerate(self.blocks):
+                x = x if (index, dp.rank()) == (1, 2) else block(x)
+            return self.last(x)
+
+    wrapped(stage, lambda: Skipping(depth=5)).train()
+
+
+@refused("rank 1 has no micro-batch", error=ValueError)
+def accumulating_nothing(stage):
+    model = wrapped(stage).model
+    dp.accumulate(model, [] if dp.rank() == 1 else [batch(0)], model, tokens=len)
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_refused_by_name(name):
+    misuse, message, stages, error = REFUSALS[name]
+
+    def work():
+        for stage in stages:
+            with pytest.raises(error, match=message):
+                misuse(stage)
+
+    dp.run(work, world_size=3, device="cpu")
+
+
+def test_nonsense_settings_are_named_and_leave_the_model_usable():
+    nonsense = {
+        "stage": [4, "3", True],
+        "bucket_mb": [-1, float("nan"), "25"],
+        "units": [Block, [Block()], ["Block"], [nn.Conv2d]],
+        "prefetch": [-1, 0.5],
+        "shard_size": [0, 2],
+        "compute_dtype": [torch.int8, "bf16"],
+        "grad_dtype": [torch.bool],
+        "collectives": ["tree"],
+    }
+
+    def work():
+        model = Net()
+        optimizer = sgd(model.parameters())
+        for name, values in nonsense.items():
+            for value in values:
+                with pytest.raises(ValueError, match=f"^{name} "):
+                    dp.parallelize(model, optimizer, **{name: value})
+        dp.parallelize(model, optimizer)
+
+    dp.run(work, world_size=3, device="cpu")
+
+
+def test_outside_a_process_group_the_error_says_how_to_get_one():
+    with pytest.raises(RuntimeError, match=r"dp\.run.*dp\.init"):
+        dp.DDP(Net())
