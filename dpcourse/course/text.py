@@ -20,16 +20,25 @@ _MARKS = {
 }
 # Control characters, less the few that text has: tabs, line and page ends, colours, DOS's end.
 _BINARY = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
+_TABLE_OR_RULE = re.compile(r"[+|].*[+|]|[-=*~^]{3,}")
 
 
 class Text:
-    """A body of text: the help that ships with Python, or the file at `path`."""
+    """A body of text: the help that ships with Python, or the file at `path`.
+
+    `prose_only` strips the help of its tables and indents, or a sample would be mostly spaces.
+    """
 
     def __init__(
-        self, path: str | os.PathLike[str] | None = None, encoding: str | None = None
+        self,
+        path: str | os.PathLike[str] | None = None,
+        encoding: str | None = None,
+        *,
+        prose_only: bool = False,
     ) -> None:
         self.name = "Python's help text" if path is None else str(path)
-        self.tokens = encode(_python_help() if path is None else read_text(path, encoding))
+        text = _python_help(prose_only) if path is None else read_text(path, encoding)
+        self.tokens = encode(text)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -126,7 +135,11 @@ def _recognise(data: bytes) -> str:
     return "utf-8"
 
 
-def _python_help() -> str:
+def _python_help(prose_only: bool) -> str:
     from pydoc_data.topics import topics
 
-    return "\n".join(topics[name] for name in sorted(topics))
+    text = "\n".join(topics[name] for name in sorted(topics))
+    if not prose_only:
+        return text
+    lines = (" ".join(line.split()) for line in text.splitlines())
+    return "\n".join(line for line in lines if not _TABLE_OR_RULE.fullmatch(line))

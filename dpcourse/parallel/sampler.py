@@ -41,9 +41,11 @@ class Loader:
         self._unfinished = False  # whether the last pass was left early
         # With no generator of its own, each pass would draw from the one that dropout uses.
         self._generator = torch.Generator()
-        self._options = options | {"generator": self._generator}
+        self._options = options
         self._batches: list[list[int]] = []
-        self._loader = DataLoader(dataset, batch_sampler=self._batches, **self._options)
+        self._loader = DataLoader(
+            dataset, batch_sampler=self._batches, generator=self._generator, **options
+        )
 
     def __len__(self) -> int:
         """Steps in a whole epoch."""
@@ -78,8 +80,13 @@ class Loader:
         size = len(self.dataset)
         starts = range(rank() * self.batch_size, size + rank() * self.batch_size, self._per_step)
         shares = [list(range(start, min(start + self.batch_size, size))) for start in starts]
-        options = self._options | {"generator": torch.Generator().manual_seed(_seed(self.seed))}
-        batches = DataLoader(self.dataset, batch_sampler=[s or [0] for s in shares], **options)
+        generator = torch.Generator().manual_seed(_seed(self.seed))
+        batches = DataLoader(
+            self.dataset,
+            batch_sampler=[s or [0] for s in shares],
+            generator=generator,
+            **self._options,
+        )
         for batch, share in zip(batches, shares, strict=True):
             yield batch, torch.full((len(share) or 1,), bool(share), device=device())
 

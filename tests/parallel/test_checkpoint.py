@@ -152,7 +152,8 @@ def test_an_export_loads_strictly_in_the_plain_model(tmp_path, device, ranks):
 
     dp.run(export, world_size=ranks(3, exactly=True), device=device)
     dp.export(tmp_path / "plain.safetensors", (alone := Job().train(2)).model)
-    assert len(files := list(tmp_path.iterdir())) == 6
+    files = list(tmp_path.iterdir())
+    assert len(files) == 6
     for file in files:
         (plain := Net().double()).load_state_dict(load_file(file), strict=True)
         assert_same(dict(plain.state_dict()), alone.weights(), file.name)

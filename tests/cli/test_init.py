@@ -1,0 +1,77 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dpcourse as dp
+from dpcourse.course import folder as course_folder
+
+ROOT = Path(dp.__file__).parents[1]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_it_copies_the_whole_course(dpcourse, tmp_path):
+    result = dpcourse("init", course := tmp_path / "my course" / "[new]")
+    assert result.exit_code == 0
+    assert f"dpcourse lab '{course}'" in result.output
+    for part, pattern in [("notebooks", "*.ipynb"), ("exercises", "*.py"), ("solutions", "*.py")]:
+        names = {path.name for path in (ROOT / part).glob(pattern)}
+        assert names and names == {path.name for path in (course / part).glob(pattern)}
+
+
+def test_a_second_time_it_restores_what_is_missing_and_touches_nothing(dpcourse, tmp_path):
+    dpcourse("init", tmp_path)
+    answer, deleted, linked = sorted((tmp_path / "exercises").glob("*.py"))[:3]
+    answer.write_text("my answer")
+    linked.unlink()
+    linked.symlink_to(tmp_path / "nowhere")
+    before = contents(tmp_path)
+    deleted.unlink()
+    assert "Wrote 1 file to" in dpcourse("init", tmp_path).output
+    assert contents(tmp_path) == before
+
+
+def test_every_link_of_the_notebooks_opens_in_the_copy(dpcourse, tmp_path):
+    dpcourse("init", tmp_path)
+    links = [
+        (notebook.name, link)
+        for notebook in (tmp_path / "notebooks").glob("*.ipynb")
+        for link in re.findall(r"\]\((\.\./[^)#]+)", notebook.read_text(encoding="utf-8"))
+    ]
+    assert any(link.startswith("../source/dpcourse/") for _, link in links)
+    assert [each for each in links if not (tmp_path / "notebooks" / each[1]).exists()] == []
+
+
+def test_the_copied_source_does_not_shadow_the_package(dpcourse, tmp_path):
+    dpcourse("init", tmp_path)
+    where = "import importlib.util; print(importlib.util.find_spec('dpcourse').origin)"
+    found = subprocess.check_output([sys.executable, "-c", where], cwd=tmp_path, text=True)
+    assert not Path(found.strip()).is_relative_to(tmp_path)
+
+
+def test_a_file_in_the_way_is_named(dpcourse, tmp_path):
+    (taken := tmp_path / "taken").write_text("mine")
+    result = dpcourse("init", taken)
+    assert result.exit_code == 1
+    assert str(taken) in result.output and "a file is in the way" in result.output
+    assert taken.read_text() == "mine"
+
+
+def test_a_full_disk_leaves_no_half_file_to_be_kept_later(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            course_folder.copy_course(tmp_path / "retried")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    course_folder.copy_course(tmp_path / "retried")
+    for path in course_folder.copy_course(tmp_path / "fresh").written:
+        retried = tmp_path / "retried" / path.relative_to(tmp_path / "fresh")
+        assert retried.read_bytes() == path.read_bytes()
