@@ -15,7 +15,7 @@ from dpcourse.comm.tree import tree_all_reduce, tree_distances
 from dpcourse.errors import Unsupported
 
 _PROBE_BYTES = [2**power for power in range(10, 25, 2)]  # 1 KiB to 16 MiB
-_HOPS, _TRIALS = 3, 3
+_HOPS, _TRIALS = 2, 3
 
 
 def fit_link(group: dist.ProcessGroup | None = None, *, node_size: int = 1) -> Link:
@@ -70,7 +70,7 @@ def _fit(ring: Ring) -> tuple[float, float]:
     """Bandwidth and latency, from one byte and from a message long enough to dwarf the latency."""
     latency = _hop_seconds(ring, 1)
     for size in _PROBE_BYTES:
-        if (seconds := _hop_seconds(ring, size)) > 8 * latency:
+        if (seconds := _hop_seconds(ring, size)) > 5 * latency:
             break
     return size / max(seconds - latency, 1e-6), latency
 
