@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from dpcourse.cli import check, doctor, init, lab, plan, train
+from dpcourse.cli import bench, check, doctor, init, lab, plan, train
 
 app = typer.Typer(
     help="Build data-parallel training from sends and receives, then use it on your own models.",
@@ -14,7 +14,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (init.init, lab.lab, check.check, train.train, plan.plan, doctor.doctor):
+for command in (
+    init.init,
+    lab.lab,
+    check.check,
+    train.train,
+    plan.plan,
+    bench.bench,
+    doctor.doctor,
+):
     app.command()(command)
 
 

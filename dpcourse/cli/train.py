@@ -22,12 +22,11 @@ from dpcourse.course import training
 from dpcourse.course.text import Text
 from dpcourse.course.training import Recipe, Report
 from dpcourse.launch.settings import count_gpus
-from dpcourse.parallel.checkpoint import CheckpointError
 from dpcourse.parallel.checkpoint.files import MANIFEST
 from dpcourse.quantities import format_bytes
 
 _SHAPE = ("width", "blocks", "heads", "context")
-_PLAIN_ERRORS = (ValueError, FloatingPointError, CheckpointError, dp.Unsupported)
+_PLAIN_ERRORS = (ValueError, FloatingPointError, dp.CheckpointError, dp.Unsupported)
 
 
 def _option(panel: str, help: str, metavar: str = "N") -> Any:

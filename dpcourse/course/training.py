@@ -14,7 +14,6 @@ from torch import Tensor
 import dpcourse as dp
 from dpcourse.course.gpt import GPT, Block, next_token_loss, sample
 from dpcourse.course.text import Text, decode, encode
-from dpcourse.parallel import checkpoint
 from dpcourse.parallel.checkpoint.loading import read_extra
 
 COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -134,10 +133,10 @@ class Trainer:
     def save(self, path: Path) -> None:
         scaler = self.scaler.state_dict()
         extra = {"step": self.step, "recipe": asdict(self.recipe), "scaler": scaler}
-        checkpoint.save(path, self.model, self.optimizer, extra)
+        dp.save(path, self.model, self.optimizer, extra)
 
     def load(self, path: Path) -> None:
-        extra = checkpoint.load(path, self.model, self.optimizer)
+        extra = dp.load(path, self.model, self.optimizer)
         self.step = extra["step"]  # which is also the place in the data
         if extra["scaler"]:
             self.scaler.load_state_dict(extra["scaler"])

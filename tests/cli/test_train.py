@@ -34,7 +34,6 @@ def test_a_resumed_run_remembers_its_options_on_other_ranks(dpcourse, tmp_path, 
     assert "[my] text.txt" in whole.output and "  Стро" in whole.output
     saved = tmp_path / "my run"
     assert dpcourse("train", *options, "--steps=3", "--save", saved).exit_code == 0
-    )
 
     monkeypatch.chdir(tmp_path.parent)
     for arguments, refusal in [

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -210,3 +211,27 @@ def test_a_checkpoint_of_format_1_still_opens():
     job = Job(seed=1).load(FORMAT_1)
     assert job.step == 3
     assert_same(job.train(3).weights(), load_file(FORMAT_1 / "three_steps_later.safetensors"))
+
+
+@pytest.mark.slow
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text(encoding="utf-8")
+    examples = re.findall(r"```python\n(.*?)```", page, flags=re.DOTALL)
+    assert len(examples) == 3
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(examples), {"__name__": "__main__"})
+
+
+@pytest.mark.slow
+def test_transformers_loads_an_export_and_we_load_its_files(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=11, n_positions=8, n_embd=8, n_layer=2, n_head=2)
+    model, other = (transformers.GPT2LMHeadModel(config) for _ in range(2))
+    dp.export(tmp_path / "ours" / "model.safetensors", model)
+    config.save_pretrained(tmp_path / "ours")
+    loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "ours")
+    assert_same(loaded.state_dict(), model.state_dict(), tolerance=0)
+
+    model.save_pretrained(tmp_path / "theirs", max_shard_size="2KB")
+    dp.load(tmp_path / "theirs" / "model.safetensors.index.json", other)
+    assert_same(other.state_dict(), model.state_dict(), tolerance=0)
