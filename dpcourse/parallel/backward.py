@@ -45,14 +45,14 @@ def accumulating_node(param: torch.Tensor) -> Node:
 def will_accumulate(node: Node) -> bool:
     """Whether the current pass will add to the `.grad` behind this node."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # torch.autograd.grad, which returns gradients and stores none
         return False
 
 
 def next_node_number() -> int:
     """Autograd numbers nodes as forward creates them, and runs them from the highest down."""
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def current_node_number() -> int:

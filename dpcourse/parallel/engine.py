@@ -23,7 +23,7 @@ from dpcourse.parallel.step_guard import guard_steps
 from dpcourse.parallel.topology import Topology
 from dpcourse.parallel.zero1 import Zero1Bucket
 from dpcourse.parallel.zero2 import Zero2Bucket
-from dpcourse.parallel.zero3 import Zero3Bucket
+from dpcourse.parallel.zero3 import ShardedParameter, Zero3Bucket
 
 _ATTRIBUTE = "_dpcourse_engine"
 
@@ -138,17 +138,19 @@ class Engine:
         return [*self.model.named_parameters(), *self.model.named_buffers()]
 
     def _check_initialised(self, *_: object) -> None:
-        for bucket in self.buckets:
-            bucket.adopt_edits()
-        for name, tensor in self._named_tensors():
-            if tensor in self.places:
-                bucket, slot = self.place_of(tensor)
-                tensor = bucket.master(slot)
-            if name in self._unset and meta.is_blank(tensor):
-                raise Unsupported(
-                    f"{name} was built on the meta device and has no values yet: load them with "
-                    "dp.load, or set them in the init= function of dp.parallelize"
-                )
+        tensors = {name: tensor for name, tensor in self._named_tensors() if name in self._unset}
+        sharded = [name for name, tensor in tensors.items() if isinstance(tensor, ShardedParameter)]
+        for name in sharded:
+            bucket, slot = self.place_of(tensors[name])
+            tensors[name] = bucket.master(slot)
+        blank = [int(meta.is_blank(tensor)) for tensor in tensors.values()]
+        if sharded:  # a rank may hold none of the blank elements
+            blank = self.comm.agree(blank, "the first forward")
+        if any(blank):
+            raise Unsupported(
+                f"{list(tensors)[blank.index(1)]} was built on the meta device and has no values "
+                "yet: load them with dp.load, or set them in the init= function of dp.parallelize"
+            )
         self._first_forward.remove()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:

@@ -308,7 +308,9 @@ def parts_called_from_outside():
 def _through_methods(job):
     model = job.model
     for step in range(3):
-        job.backward(lambda rank: model.last(model.blocks[2](model.encode(batch(rank)))).norm())
+        job.backward(
+            lambda rank: model.last(model.blocks[2](model.encode(batch(step, rank)))).norm()
+        )
         job.step()
 
 
