@@ -1,0 +1,49 @@
+"""The docs' examples run, their links lead somewhere, and the reference is complete."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dpcourse as dp
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["docs/own-models.md", "docs/checkpoints.md", "docs/planner.md"])
+def test_a_pages_examples_run_in_order(page, tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    (tmp_path / "examples.py").write_text("\n".join(examples))
+    subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("notebooks/[01]*.ipynb"))], ids=lambda page: page.name
+)
+def test_relative_links_lead_to_files(page):
+    text = page.read_text()
+    if page.suffix == ".ipynb":
+        cells = json.loads(text)["cells"]
+        text = "\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "markdown")
+    text = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
+    # A learner may have moved an exercise away, which must not fail the tests.
+    targets = [target.replace("../exercises/", "../solutions/") for target in targets]
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    listed = set(re.findall(r"`dp\.(\w+)", (ROOT / "docs/reference.md").read_text()))
+    assert listed == set(dp.__all__)
+
+
+def test_importing_the_package_loads_no_notebook_libraries():
+    heavy = "{'matplotlib', 'IPython', 'ipywidgets', 'jupyterlab'}"
+    script = f"import sys, dpcourse; sys.exit(bool({heavy} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", script], check=True)
