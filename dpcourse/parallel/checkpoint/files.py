@@ -7,6 +7,7 @@ the old checkpoint becomes the new one.
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
@@ -73,7 +74,8 @@ def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     file.touch(exist_ok=False)
     usual = file.stat().st_mode
     save_file(tensors, file, metadata)
-    file.chmod(usual)  # safetensors makes it private, whatever the umask
+    with suppress(OSError):  # some file systems have no modes
+        file.chmod(usual)  # safetensors makes it private, whatever the umask
     _flush(file)
 
 
@@ -152,5 +154,8 @@ def _flush(*paths: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some cannot flush a folder
+                raise
         finally:
             os.close(descriptor)
