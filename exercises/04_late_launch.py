@@ -12,8 +12,8 @@ size, and `count` divides their number.
 Graded on:
 - values, over two steps;
 - bytes and hops: one all-reduce for each bucket;
-- overlap: when backward reaches its last gradient, every bucket but the last has been
-  submitted, and backward has not waited for them all.
+- overlap: when backward has one bucket's worth of gradients left to compute, all the other
+  buckets have been submitted, and it has not waited for them all.
 
     dpcourse check 04_late_launch
     dpcourse check 04_late_launch --hint 1

@@ -10,8 +10,8 @@ on one. Nothing raises an error. Every parameter is still used in every step.
 Graded on:
 - values, over two steps;
 - bytes and hops: one all-reduce for each bucket;
-- overlap: when backward reaches its last gradient, every bucket but the last has been
-  submitted, and backward has not waited for them all.
+- overlap: when backward has one bucket's worth of gradients left to compute, all the other
+  buckets have been submitted, and it has not waited for them all.
 
     dpcourse check 04_bucket_order
     dpcourse check 04_bucket_order --hint 1

@@ -9,9 +9,9 @@ resharding.
 
 Graded on one step, beside a well-tuned job:
 - values;
+- bytes between nodes: no more;
 - hops: at most a quarter more;
 - overlap: a gather is in flight while a block computes;
-- bytes between nodes: no more;
 - memory: at most about one block more.
 
     dpcourse check 11_slow_job

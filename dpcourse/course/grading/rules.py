@@ -24,7 +24,7 @@ _WRAPPERS = (
     "torch.distributed._composable",
 )
 # These call on behalf of whoever called them.
-_GO_BETWEENS = ("dpcourse.comm.queue", "dpcourse.comm.strict", "dpcourse.course.grading.jobs")
+_GO_BETWEENS = ("dpcourse.comm.queue", "dpcourse.comm.strict")
 _BASICS = (
     *_GO_BETWEENS,
     "dpcourse.comm.activity",
@@ -70,23 +70,28 @@ def enforcing(exercise: Exercise, file: str) -> Iterator[None]:
             reason, caller = objection(callee.__module__ or "", callee.__name__), frame
         else:
             return
-        if reason is not None and _made_by(file, caller):
-            raise Refused(reason)
+        if reason is not None and made_by(file, caller):
+            refusals.append(Refused(reason))
+            raise refusals[-1]
 
+    refusals: list[Refused] = []
     previous = sys.getprofile()
     sys.setprofile(inspect_call)
     try:
         yield
     finally:
         sys.setprofile(previous)
+    if refusals:  # the answer caught it
+        raise refusals[0]
 
 
-def _made_by(file: str, frame: FrameType | None) -> bool:
+def made_by(file: str, frame: FrameType | None) -> bool:
     """Whether a call is the answer's own, and not one that the package or an import needs."""
     while frame is not None:
-        if frame.f_code.co_filename == file:
-            return True
         module = frame.f_globals.get("__name__") or ""
+        # A grader's call counts too: the answer may have given its name to another's function.
+        if frame.f_code.co_filename == file or _within(module, ("dpcourse.course.grading",)):
+            return True
         if _within(module, ("dpcourse", "importlib")) and module not in _GO_BETWEENS:
             return False
         frame = frame.f_back

@@ -15,7 +15,7 @@ from dpcourse.comm.world import world
 from dpcourse.course.grading.catalog import Exercise
 from dpcourse.course.grading.files import is_untouched
 from dpcourse.course.grading.rules import Refused
-from dpcourse.course.grading.trial import RETURNED, Missing, Trial, Wrong
+from dpcourse.course.grading.trial import Missing, Trial, Wrong
 from dpcourse.course.grading.watchdog import Stuck
 from dpcourse.errors import OutOfStep, PeerLost
 from dpcourse.launch import RankError, run
@@ -23,7 +23,7 @@ from dpcourse.launch.settings import choose_backend
 
 Status = Literal["not started", "failing", "passed"]
 
-_TIMEOUT = 60  # a last resort: deadlocks and endless loops are noticed much sooner
+_TIMEOUT = 30  # a last resort: deadlocks and endless loops are noticed much sooner
 
 
 class Result(NamedTuple):
@@ -118,7 +118,8 @@ def _explain_error(error: BaseException, file: str, who: str) -> str:
     if isinstance(error, Missing):
         return str(error)
     if isinstance(error, Refused):
-        return f"Line {frames[-1].lineno}, `{frames[-1].line}`, {error}."
+        where = f"Line {frames[-1].lineno}, `{frames[-1].line}`," if frames else "Your answer"
+        return f"{where} {error}."
     if isinstance(error, Stuck):
         return f"{who} {error}{lines}"
     if isinstance(error, NotImplementedError) and frames and not str(error):
@@ -138,8 +139,7 @@ def _explain_ranks(error: RankError) -> str:
     if error.kind == "died":
         return f"Your code crashed its process: {error.summary}"
     rows = "".join(f"\n  {row.strip()}" for row in error.rows)
-    text = f"The ranks are out of step, which hangs a real job: {error.summary}{rows}"
-    return text.replace(f"{RETURNED} ", f"{RETURNED}")
+    return f"The ranks are out of step, which hangs a real job: {error.summary}{rows}"
 
 
 def _unreadable(error: BaseException, source: bytes) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import numbers
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -26,8 +27,6 @@ from dpcourse.measure import Memory, memory
 
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
-
-RETURNED = "the grader (its call has returned)"
 
 
 class Wrong(Exception):
@@ -87,20 +86,21 @@ class Trial:
     # Calling the answer
 
     @contextmanager
-    def case(self, label: str, *, with_memory: bool = False) -> Iterator[None]:
+    def case(self, label: str, *, with_memory: bool = False, rules: bool = True) -> Iterator[None]:
         """Enclose a call of the answer, and leave what it cost in `self.cost`.
 
-        Races are caught only in a case without `with_memory`.
+        Races are caught only without `with_memory`. The `rules` against ready-made collectives
+        slow the memory meter several times over, so a long case may leave them to another.
         """
         self.describe(label)
         with ExitStack() as meters:
             self.jobs = meters.enter_context(recording(strict=not with_memory))
             self._memory = meters.enter_context(memory()) if with_memory else None
             self._peak_from = 0
-            with self._guarded():
+            with self._guarded(rules=rules):
                 yield
             unfinished = len(self.jobs.in_flight)
-        self._comm.agree([0], RETURNED)
+        self._comm.agree([0], "the grader (your code has returned)")
         self.require(
             not unfinished,
             f"Your code returned with {unfinished} submitted job{'s' * (unfinished > 1)} never "
@@ -134,10 +134,11 @@ class Trial:
             self._peak_from = len(self._memory.samples) - 1
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _guarded(self, *, rules: bool = True) -> Iterator[None]:
         # CUDA spins while it waits, and NCCL connects on first use.
         seconds = self._exercise.cpu_seconds * (1 if self.device.type == "cpu" else 15)
-        with watchdog(self._file, seconds), enforcing(self._exercise, self._file):
+        guard = enforcing(self._exercise, self._file) if rules else nullcontext()
+        with watchdog(self._file, seconds), guard:
             yield
 
     def everyones(self, value: T) -> list[T]:
@@ -185,7 +186,7 @@ class Trial:
         call = f"{function}({', '.join(f'{k}={_shown(v)}' for k, v in arguments.items())})"
         self.describe(f"in {call}")
         with self._guarded():
-            got = getattr(self.answer, function)(*arguments.values())
+            got = getattr(self.answer, function)(*copy.deepcopy(arguments).values())
         if not _agrees(got, expected):
             known = (mistakes or {}).items()
             advice = next((f" {text}" for text, bad in known if _agrees(got, bad)), "")

@@ -24,6 +24,7 @@ _LAYERS, _WIDTH, _BUCKETS = 12, 6, 4
     difficulty=2,
     minutes=20,
     world_sizes=(3, 2),
+    allows=RING,
     hints=(
         "Walk the indices from last to first, as backward does. The cap is in bytes: `p.nbytes`.",
         "Keep one open bucket for each dtype, so that a parameter of another dtype does not close "
@@ -137,7 +138,7 @@ def _reduce_in_backward(
     build = t.builder(lambda: Layers(_LAYERS, _WIDTH))
     model, plain = build(), build()
     near_the_end: list[tuple[int, int]] = []
-    next(model.parameters()).register_hook(
+    list(model.parameters())[_LAYERS // _BUCKETS - 1].register_hook(
         lambda _: near_the_end.append((t.jobs.traffic.sent, t.jobs.bytes_in_flight))
     )
     with t.case("making the Reducer"):
@@ -156,13 +157,13 @@ def _reduce_in_backward(
         sent, in_flight = near_the_end[-1]
         t.require(
             sent >= (_BUCKETS - 1) * each,
-            f"Values right, but when backward reached its last gradient only {amount(sent)} had "
-            f"been launched; all buckets but the last, {amount((_BUCKETS - 1) * each)}, could be.",
+            f"Values right, but with one bucket's worth of backward to go, only {amount(sent)} "
+            f"had been launched; all the other buckets, {amount((_BUCKETS - 1) * each)}, could be.",
         )
         t.require(
             in_flight >= each,
-            "Values right, but backward stood still while the buckets were reduced: when it "
-            "reached its last gradient, nothing was in flight.",
+            "Values right, but backward stood still while the buckets were reduced: with one "
+            "bucket's worth to go, nothing was in flight.",
         )
 
 

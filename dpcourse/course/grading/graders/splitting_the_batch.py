@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from dpcourse.course.grading.catalog import exercise
 from dpcourse.course.grading.trial import Trial
 
@@ -29,7 +31,7 @@ def batch_statistics(t: Trial) -> None:
         parts = batch.split(counts)
         with t.case(f"with {counts} samples near {offset:g}"):
             mean, variance = t.answer.batch_statistics(parts[t.rank].clone())
-        unweighted = sum(part.mean(0) for part in parts) / t.size
+        unweighted = torch.stack([part.mean(0) for part in parts]).mean(0)
         advice = {"That is the mean of the ranks' means, but their counts differ.": unweighted}
         t.same(mean, batch.mean(0), "the mean", mistakes=advice)
         advice = {"Divide by the count, not by one less.": batch.var(0)}

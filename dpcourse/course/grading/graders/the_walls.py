@@ -75,7 +75,7 @@ def _recompute_case(t: Trial, depth: int) -> None:
     minutes=20,
     world_sizes=(4, 3),
     allows=WHOLE_PACKAGE,
-    cpu_seconds=20,
+    cpu_seconds=10,
     hints=(
         "Go down the notebook's checklist, one setting at a time. The grader reports one symptom "
         "at a time.",
@@ -96,9 +96,9 @@ def slow_job(t: Trial) -> None:
 
     def one_step(prepare: Callable[[nn.Module, Any], Any], label: str) -> list[int]:
         prefetched: list[int] = []
-        with t.case(label, with_memory=True):
+        with t.case(label, with_memory=True, rules=False):
             model = build()
-            model.blocks[2].attention.out.register_forward_hook(
+            model.get_submodule("blocks.2.attention.out").register_forward_hook(
                 lambda *_: prefetched.append(t.jobs.bytes_in_flight)
             )
             wrapped, optimizer = prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
@@ -120,8 +120,6 @@ def slow_job(t: Trial) -> None:
     prefetched = one_step(
         lambda m, o: t.answer.prepare(m, o, node_size), f"in nodes of {node_size}"
     )
-    t.hops_at_most(int(1.25 * tuned.hops), "a tuned job takes at most {}")
-    t.require(all(prefetched), "Values right, but nothing was in flight while a block computed.")
     nodes = [rank // node_size for rank in range(t.size)]
     t.at_most(
         t.cost.between_nodes(nodes),
@@ -129,6 +127,8 @@ def slow_job(t: Trial) -> None:
         "a rank sent {} to other nodes",
         "a tuned job sends at most {}",
     )
+    t.hops_at_most(int(1.25 * tuned.hops), "a tuned job takes at most {}")
+    t.require(all(prefetched), "Values right, but nothing was in flight while a block computed.")
     t.peak_at_most(tuned.peak + 1.2 * block, "a GPU of this cluster has {}")
 
 

@@ -58,6 +58,7 @@ def _require_hidden(t: Trial, units: list[_Unit], index: int, job: int | None, w
     difficulty=3,
     minutes=30,
     world_sizes=(2, 3),
+    allows=RING,
     hints=(
         "Before the loop, submit the last unit's gather. In the loop, submit the next gather "
         "before you compute.",
@@ -139,6 +140,7 @@ def hybrid_groups(t: Trial) -> None:
     difficulty=2,
     minutes=15,
     world_sizes=(2, 3),
+    allows=RING,
     hints=(
         "A gather allocates the whole unit when it runs, not when you wait for it.",
         "Submit one more gather each time round the loop, so that the queue stays `depth` ahead.",

@@ -99,7 +99,7 @@ def resume(t: Trial) -> None:
         )
         seen: list[Tensor] = []
         scheduler = schedule(optimizer)
-        fresh.register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0]))  # type: ignore[misc]
+        fresh.register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0]))
         done = {stop: 0, stop + 2: stop, steps: stop + 2}[until]
         with t.case(f"in a run from step {done} to step {until}"):
             t.answer.train(
@@ -125,7 +125,7 @@ def resume(t: Trial) -> None:
     difficulty=5,
     minutes=120,
     world_sizes=(3, 2),
-    cpu_seconds=30,
+    cpu_seconds=10,
     hints=(
         "Go in three steps, checking each: a ring reduce-scatter and all-gather on a padded flat "
         "tensor; right values with everything gathered all the time; then the freeing.",
@@ -143,6 +143,7 @@ def zero3_capstone(t: Trial) -> None:
     vocab, steps, lr = 31, 2, 0.01
     build = t.builder(lambda: GPT(vocab=vocab, width=32, blocks=12, heads=2, context=3))
     tokens, targets = t.randint(vocab, 2, steps, t.size, 1, 3)
+    own_batches = list(zip(tokens[:, t.rank], targets[:, t.rank], strict=True))
     plain, expected_losses = build(), []
     optimizer = torch.optim.AdamW(plain.parameters(), lr=lr)
     for x, y in zip(tokens, targets, strict=True):
@@ -153,25 +154,29 @@ def zero3_capstone(t: Trial) -> None:
         optimizer.step()
     size, block = len(flat(plain.parameters())), flat(plain.blocks[0].parameters()).nbytes
 
-    with t.case(f"in {steps} steps of a GPT with Ψ = {size:,}", with_memory=True):
+    label = f"in {steps} steps of a GPT with Ψ = {size:,}"
+    with t.case("in Zero3(model, lr)"):
         trainer = t.answer.Zero3(build(), lr)
-        t.forget_so_far()
-        losses = [
-            float(trainer.step(x[t.rank], y[t.rank])) for x, y in zip(tokens, targets, strict=True)
-        ]
+    with t.case(label):
+        losses = [float(trainer.step(x, y)) for x, y in own_batches]
     training = t.cost
-    as_tensor = torch.tensor([losses, expected_losses], dtype=torch.float64)
-    t.same(as_tensor[0], as_tensor[1], "the list of losses, by step,", tolerance=1e-7)
+    got, wanted = torch.tensor([losses, expected_losses], dtype=torch.float64)
+    t.same(got, wanted, "the list of losses, by step,", tolerance=1e-7)
     with t.case("in full_state_dict"):
         state = trainer.full_state_dict()
     for name, weight in plain.state_dict().items():
         t.same(state.get(name), weight, name, tolerance=1e-7)
 
-    t.describe(f"in {steps} steps of a GPT with Ψ = {size:,}")
+    t.describe(label)
     t.cost = training
     t.only_to(1)
     t.sent_at_most(1.01 * steps * 3 * t.lap(size), "the budget is {}")
     t.hops_at_most(steps * 3 * _units(plain) * (t.size - 1), "a unit for each block takes {}")
+    with t.case(label, with_memory=True, rules=False):
+        second = t.answer.Zero3(build(), lr)
+        t.forget_so_far()
+        for x, y in own_batches:
+            second.step(x, y)
     t.peak_at_most(4 * 8 * size / t.size + 6 * block, "the budget is {}")
 
 

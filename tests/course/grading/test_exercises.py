@@ -1,0 +1,60 @@
+"""Every exercise, on real ranks."""
+
+import re
+
+import pytest
+
+from dpcourse.course.grading.catalog import catalog
+from dpcourse.course.grading.starter import starter
+from tests.course.grading.answers import edited, failure, solution
+from tests.course.grading.other_answers import OTHER, PRELUDE
+from tests.course.grading.wrong_answers import WRONG
+
+pytestmark = pytest.mark.slow
+
+SYMPTOMS = {
+    "01_drifting_replicas": "On 3 ranks(.|\n)*the gradient is wrong",
+    "02_heavy_ring": "Values right, but each rank sent 6.0 MB; a ring sends 1.5 MB",
+    "03_slow_tier": "Values right, but a rank sent .* to other nodes",
+    "04_bucket_order": "the gradient of layers.3.weight is wrong",
+    "04_late_launch": "only .* had been launched",
+    "05_stale_master": "went on from the weights before the load",
+    "06_freed_in_flight": "a buffer in flight was freed",
+    "06_pinned_gradient": "are held after backward",
+    "07_never_freed": "memory peaked",
+    "08_greedy_prefetch": "memory peaked",
+    "09_counted_twice": "with k = 3(.|\n)*is wrong",
+    "10_clip_by_shard": "the shard is wrong",
+    "10_overflow_hang": "out of step",
+    "11_slow_job": "to other nodes",
+    "12_resume": "other batches",
+}
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setenv("DPCOURSE_DEVICE", "cpu")  # `make test-gpu` grades the solutions on NCCL
+
+
+@pytest.mark.parametrize("name", catalog())
+def test_the_solution_passes(name):
+    assert failure(name, solution(name)) == ""
+
+
+@pytest.mark.parametrize("name", catalog())
+def test_the_file_as_shipped_fails(name):
+    expected = SYMPTOMS[name] if catalog()[name].kind == "debug" else "is not written yet"
+    message = failure(name, starter(solution(name)))
+    assert re.search(expected, message), message
+
+
+@pytest.mark.parametrize("case", WRONG, ids=[case[0] for case in WRONG])
+def test_a_plausible_mistake_is_explained(case):
+    name, expected, *edits = case
+    message = failure(name, edited(name, *edits))
+    assert re.search(expected, message), message
+
+
+@pytest.mark.parametrize("name", OTHER)
+def test_another_right_answer_passes_on_other_inputs(name):
+    assert failure(name, PRELUDE + OTHER[name], seed=1) == ""
