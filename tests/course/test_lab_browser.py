@@ -8,7 +8,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 
 from tests.course import lab  # noqa: E402
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 ROOT = Path(__file__).parents[2]
 SMALL = """
 from dpcourse.course.figures.compare import plot_bars
