@@ -29,4 +29,6 @@ def copy_or_fail(folder: Path) -> None:
     except OSError as error:
         fail(f"cannot write {error.filename or folder}: {error.strerror}")
     note = f" Kept the {len(kept)} that were there." if kept else ""
-    typer.echo(f"Wrote {len(written)} file{'s' * (len(written) != 1)} to {folder.absolute()}.{note}")
+    typer.echo(
+        f"Wrote {len(written)} file{'s' * (len(written) != 1)} to {folder.absolute()}.{note}"
+    )
