@@ -27,7 +27,7 @@ def explore_all_reduce(model: Model, links: Mapping[str, Link]) -> Live:
     def draw(size: int, ranks: int, link: Link) -> Picture:
         here = model(size, ranks, link)
         best = min(here, key=here.__getitem__)
-        title = f"{format_bytes(size)} on {ranks:,} ranks: the {best} wins"
+        title = f"{format_bytes(size)} on {ranks:,} ranks: {best} wins"
         title += f", in {format_duration(here[best])}"
         by_size = [model(each, ranks, link) for each in _CURVE]
         by_ranks = [model(size, each, link) for each in _RANKS]

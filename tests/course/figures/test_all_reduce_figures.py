@@ -29,11 +29,11 @@ def test_the_grid_outlines_finished_chunks_and_counts_bytes_hop_by_hop():
 def test_the_explorer_names_the_winner_of_each_setting():
     tiers = dp.Link("50GB/s", "10us", node_size=8, inside=dp.Link("400GB/s", "2us"))
     live = explore_all_reduce(all_reduce_seconds, {"flat": dp.Link("50GB/s", "10us"), "": tiers})
-    assert "the tree wins" in live.still().description
+    assert "tree wins" in live.still().description
     live.controls["size"].value = 10**10
-    assert "the ring wins" in live.still().description
+    assert "ring wins" in live.still().description
     live.controls["link"].value = tiers
-    assert "the hierarchical wins" in live.still().description
+    assert "hierarchical wins" in live.still().description
     assert live.message.value == ""
 
 
