@@ -3,7 +3,7 @@ import pytest
 import dpcourse as dp
 from dpcourse.course.figures.lifecycle import Moment, explore_lifecycle
 from dpcourse.course.figures.overlap import explore_buckets, plot_arrivals
-from dpcourse.course.figures.sharding import explore_state, plot_holdings
+from dpcourse.course.figures.sharding import explore_state, plot_holdings, plot_peaks
 from dpcourse.measure import Memory, Span, Timeline
 
 
@@ -40,6 +40,13 @@ def test_holdings_are_drawn_to_the_planners_scale(stage):
     for part, size in {"weights": 2, "gradients": 2, "optimizer state": 12}.items():
         widths = [width for _, width in extents(axes, part)]
         assert widths == pytest.approx([state[part] / 1000 / size] * 4)
+
+
+def test_peaks_share_a_scale_that_holds_every_trace_and_level():
+    memories = {"low": Memory([100, 104], [(0, "forward")]), "high": Memory([100, 130, 100])}
+    low, high = plot_peaks(memories, "Peaks", {"formula": 90}).axes
+    assert low.get_ylim() == high.get_ylim() == (86, 134)
+    assert high.get_title("left") == "high: peak 130 B"
 
 
 def test_the_state_bars_follow_the_ranks():

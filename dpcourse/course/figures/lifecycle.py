@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from dpcourse.course.figures import style
 from dpcourse.course.figures.live import Live, player
-from dpcourse.course.figures.memory import draw_memory
 from dpcourse.course.figures.style import Picture, canvas, scale
 from dpcourse.measure import Memory
 from dpcourse.quantities import format_bytes
@@ -27,16 +26,17 @@ class Moment(NamedTuple):
 def explore_lifecycle(memory: Memory, moments: Sequence[Moment], start: int = 0) -> Live:
     """Memory above a row for each unit, with a player that steps through the `moments`."""
     units = list(dict.fromkeys(moment.unit for moment in moments))
+    operators = range(len(memory.samples))
 
     def draw(event: int) -> Picture:
         now = moments[event]
         held, title = memory.samples[now.sample], f"{now.unit}: {now.event}"
         with canvas(title, "measured", rows=2, height=5.4, sharex=True) as (picture, (top, bottom)):
-            draw_memory(top, Memory(memory.samples), colour=style.STAGES[3])
+            top.step(operators, memory.samples, where="post", color=style.STAGES[3], linewidth=1.3)
             top.plot(now.sample, held, "o", color=style.INK)
             top.set_title(f"holding {format_bytes(held)}; sent so far {format_bytes(now.sent)}")
-            top.set(xlabel="", ylim=(0, memory.peak * 1.1))
-            scale(top.yaxis, "bytes", "held by one rank")
+            top.set_xlim(0, len(operators))
+            scale(top.yaxis, "bytes", "held by one rank (not from zero)")
             for row, unit in enumerate(units):
                 own = [moment for moment in moments if moment.unit == unit]
                 for part, colour, edge in (

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 
 from dpcourse.course.figures import style
 from dpcourse.course.figures.live import Live, choice, slider
 from dpcourse.course.figures.memory import draw_state
-from dpcourse.course.figures.style import Picture, canvas, scale
+from dpcourse.course.figures.style import Picture, Source, canvas, scale
+from dpcourse.measure import Memory
 from dpcourse.planner.planning import Plan
 from dpcourse.quantities import format_bytes
 
@@ -38,6 +40,31 @@ def plot_holdings(stages: Sequence[int], title: str, ranks: int = 4) -> Picture:
             axes.set_xticks([x + 0.5 for x, _ in boxes], [f"rank {r}" for r in range(ranks)])
             axes.tick_params(length=0)
             axes.spines[:].set_visible(False)
+    return picture
+
+
+def plot_peaks(memories: Mapping[str, Memory], title: str, levels: Mapping[str, float]) -> Picture:
+    """Steps one above another, seen close up: the axis starts just below the lowest level."""
+    rows = len(memories)
+    sizes = [*levels.values(), *(size for m in memories.values() for size in m.samples)]
+    margin = 0.1 * (max(sizes) - min(sizes))
+    sources: list[Source] = ["measured", "computed"]
+    with canvas(title, sources, rows=rows, height=1.2 + 1.9 * rows) as (picture, panels):
+        for axes, (name, memory) in zip(panels, memories.items(), strict=True):
+            colour = style.series_colour(name, 0)
+            axes.step(
+                range(len(memory.samples)), memory.samples, where="post", color=colour, lw=1.3
+            )
+            for (label, level), dashes in zip(levels.items(), cycle(_DASHES[1:])):
+                label = f"{label}: {format_bytes(level)}"
+                axes.axhline(level, color=style.MUTED, lw=1, linestyle=dashes, label=label)
+            axes.set_title(f"{name}: peak {format_bytes(memory.peak)}")
+            axes.set(xlim=(0, len(memory.samples)), ylim=(min(sizes) - margin, max(sizes) + margin))
+            places = [place for place, _ in memory.marks]
+            axes.set_xticks(places, [mark for _, mark in memory.marks], ha="left")
+            axes.xaxis.grid(True, color=style.PREDICTED, linestyle=":")
+            scale(axes.yaxis, "bytes", "held by one rank")
+        panels[-1].set_xlabel("operators, in the order they ran (the memory axis is cut off below)")
     return picture
 
 
