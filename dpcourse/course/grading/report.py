@@ -94,7 +94,8 @@ def grade(exercises: list[Exercise], *, solutions: bool) -> Iterator[Result]:
 def as_text(result: Result) -> str:
     lines = [_ROW.format(*_cells(result))]
     for line in result.message.splitlines():
-        lines.append(textwrap.fill(line, 96, initial_indent="    ", subsequent_indent="    "))
+        hanging = " " * (10 if line.startswith(" ") else 4)
+        lines.append(textwrap.fill(line, 96, initial_indent=" " * 4, subsequent_indent=hanging))
     return "\n".join(lines)
 
 

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from dpcourse.comm.communicator import Communicator
 from dpcourse.course.grading.catalog import Exercise
 
 _MOVES_DATA = re.compile("reduce|gather|scatter|broadcast|send|recv|all_?to_?all|barrier")
@@ -24,7 +25,7 @@ _WRAPPERS = (
     "torch.distributed._composable",
 )
 # These call on behalf of whoever called them.
-_GO_BETWEENS = ("dpcourse.comm.queue", "dpcourse.comm.strict")
+_GO_BETWEENS = ("dpcourse.comm.queue", "dpcourse.comm.strict", "dpcourse.course.grading.jobs")
 _BASICS = (
     *_GO_BETWEENS,
     "dpcourse.comm.activity",
@@ -89,11 +90,12 @@ def made_by(file: str, frame: FrameType | None) -> bool:
     """Whether a call is the answer's own, and not one that the package or an import needs."""
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""
-        # A grader's call counts too: the answer may have given its name to another's function.
-        if frame.f_code.co_filename == file or _within(module, ("dpcourse.course.grading",)):
-            return True
-        if _within(module, ("dpcourse", "importlib")) and module not in _GO_BETWEENS:
-            return False
+        if module not in _GO_BETWEENS and frame.f_code is not Communicator.submit.__code__:
+            # A grader's call counts too: the answer may have given its name to another's function.
+            if frame.f_code.co_filename == file or _within(module, ("dpcourse.course.grading",)):
+                return True
+            if _within(module, ("dpcourse", "importlib")):
+                return False
         frame = frame.f_back
     return False
 

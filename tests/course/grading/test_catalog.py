@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -35,6 +36,13 @@ def test_a_file_states_its_task_and_only_the_solution_explains(name):
     if exercise.kind != "estimate":
         assert len(exercise.world_sizes) > 1
         assert any(size % 2 and size > 1 for size in exercise.world_sizes)
+
+
+@pytest.mark.parametrize("number", range(1, 13))
+def test_a_notebook_links_to_its_exercises_and_to_none_that_is_missing(number):
+    (notebook,) = (shipped() / "notebooks").glob(f"{number:02}_*.ipynb")
+    linked = set(re.findall(r"\(\.\./exercises/(\w+)\.py\)", notebook.read_text("utf-8")))
+    assert {each.name for each in select(number)} <= linked <= set(catalog())
 
 
 @pytest.mark.parametrize("command", [["check"], ["format", "--check"]])
