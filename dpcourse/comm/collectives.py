@@ -115,7 +115,8 @@ class NativeCollectives(Collectives):
         self._run(partial(native_reduce_scatter, out, flat), flat, out, laps=laps)
 
     def _all_gather(self, flat: Tensor) -> None:
-        self._run(partial(native_all_gather, flat, self.own_chunk(flat)), flat, flat, laps=1)
+        whole, own = as_bytes(flat), as_bytes(self.own_chunk(flat))
+        self._run(partial(native_all_gather, whole, own), flat, flat, laps=1)
 
     def _broadcast(self, flat: Tensor) -> None:
         self._run(partial(dist.broadcast, flat, self.comm.members[0]), flat, flat, laps=1)

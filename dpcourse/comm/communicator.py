@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
 
 from dpcourse.comm import probes
 from dpcourse.comm.activity import Need, Operation, call_site
@@ -21,6 +22,10 @@ from dpcourse.comm.strict import StrictQueue
 from dpcourse.comm.world import World, world
 
 T = TypeVar("T")
+
+# On gloo our worker thread races any raw sends of the user's, and this keeps the two apart.
+# NCCL ignores it, and needs none: there one thread issues both.
+_TAG = 0xD9C0
 
 
 class _Message(NamedTuple):
@@ -216,13 +221,13 @@ class Communicator:
         """Start the messages as one batch: apart, NCCL would run them one after another."""
         batch = [
             # As bytes, because NCCL does not know every dtype.
-            dist.P2POp(start, as_bytes(tensor), peer, self.group)
-            for start, messages in ((dist.irecv, receives), (dist.isend, sends))
+            c10d.P2POp(start, as_bytes(tensor), peer, self.group, _TAG)
+            for start, messages in ((c10d.irecv, receives), (c10d.isend, sends))
             for tensor, peer in messages
             if tensor.numel()
         ]
         with self._world.activity.waiting(_needs(sends, receives)):
-            return dist.batch_isend_irecv(batch) if batch else []
+            return c10d.batch_isend_irecv(batch) if batch else []
 
     def _wait(self, work: dist.Work) -> None:
         if self.device.type == "cuda":

@@ -21,6 +21,10 @@ from dpcourse.comm import probes
 from dpcourse.comm.activity import Activity, Disagreement, Need, Operation
 from dpcourse.errors import OutOfStep
 
+_UNITS_ADVICE = (
+    ", and at stage 3 the same units. If ranks take different branches, give units= a module "
+    "that encloses them"
+)
 _HEADER = struct.Struct("<I?id111s")
 
 
@@ -108,8 +112,8 @@ class ControlLine:
             raise self._out_of_step(
                 Disagreement(other.rank, True),
                 f"is in {other.text}, but rank {own.rank} is in {own.text}. "
-                "Every rank must call the same collectives, and at stage 3 the same units, in "
-                "the same order",
+                "Every rank must call the same collectives in the same order"
+                + (_UNITS_ADVICE if " of unit " in own.text + other.text else ""),
             )
 
     def maximum(self, values: Tensor, members: Sequence[int]) -> Tensor:

@@ -48,8 +48,11 @@ class Job(Generic[T]):
 
     def run(self) -> T:
         thread_context.submitted_at = self._site
-        with torch.inference_mode(self._inference), torch.no_grad():
-            return self.fn(*self.args)
+        try:
+            with torch.inference_mode(self._inference), torch.no_grad():
+                return self.fn(*self.args)
+        finally:
+            thread_context.submitted_at = None
 
 
 class Queue(ABC):

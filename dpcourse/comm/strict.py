@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -19,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from dpcourse.comm.activity import CallSite, call_site, is_users
+from dpcourse.comm.activity import CallSite, call_site
 from dpcourse.comm.queue import Job, Queue
 from dpcourse.errors import Unsupported
 
@@ -157,8 +156,6 @@ def restrict_raw_calls() -> None:
 
     def blocking_batch(operations: list[dist.P2POp]) -> list[Any]:
         works: list[Any] = dist.distributed_c10d.batch_isend_irecv(operations)
-        if not is_users(sys._getframe(1).f_code.co_filename):
-            return works  # the communicator splits a hop in two only on gloo, and waits itself
         for work in works:
             work.wait()  # NCCL starts the next batch only after this one
         return [_Finished()]  # and returns one Work for all of it

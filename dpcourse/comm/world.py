@@ -44,6 +44,7 @@ class World:
         )
         self.communicators: dict[dist.ProcessGroup, Communicator] = {}
         self.subgroups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self.models_wrapped = 0
         self._common_line: ControlLine | None = None
         if strict:
             restrict_raw_calls()

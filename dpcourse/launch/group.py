@@ -63,6 +63,8 @@ def claim_device(backend: Backend, rank: int, local_rank: int) -> torch.device:
         return torch.device("cpu")
     if backend.shared:  # NCCL refuses two ranks on a GPU unless it believes them to be two hosts
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-rank-{rank}"
+    # With this, one issue order is all that NCCL needs to run several groups at once.
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     device = torch.device("cuda", local_rank % backend.gpus)
     torch.cuda.set_device(device)
     return device

@@ -14,8 +14,8 @@ from dpcourse.errors import Unsupported
 from dpcourse.parallel import refusals
 from dpcourse.parallel.engine import Engine, find_engine
 from dpcourse.parallel.meta import Initializer
-from dpcourse.parallel.optimizer import MasterOptimizer
 from dpcourse.parallel.settings import Settings
+from dpcourse.parallel.step_guard import engines_of
 
 M = TypeVar("M", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
@@ -76,10 +76,7 @@ def parallelize(
         grad_dtype=grad_dtype,
         collectives=collectives,
     )
-    engine = _wrap(model, optimizer, settings, init)
-    engine.optimizer = optimizer
-    if settings.has_masters:
-        MasterOptimizer(engine, optimizer)
+    _wrap(model, optimizer, settings, init).adopt(optimizer)
     return model, optimizer
 
 
@@ -89,7 +86,7 @@ def _wrap(
     settings: Settings,
     init: Initializer | None = None,
 ) -> Engine:
-    if find_engine(model) or any(map(find_engine, model.modules())):
+    if find_engine(model) or engines_of(list(model.parameters())):
         raise Unsupported("this model, or a part of it, is already wrapped: wrap it once, whole")
     comm = communicator()
     refusals.check_model(model, settings, comm.device)

@@ -59,5 +59,12 @@ def current_node_number() -> int:
     return int(torch._C._current_autograd_node()._sequence_nr())
 
 
+def other_views(tensor: torch.Tensor) -> int:
+    """How many other tensors share this one's memory."""
+    return (
+        int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 2
+    )  # it, and this call
+
+
 def active_saved_tensor_hooks() -> SavedTensorHooks | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dpcourse.comm.queue import Handle
+from dpcourse.parallel.backward import other_views
 from dpcourse.parallel.layout import Layout, Slot, round_up
 from dpcourse.parallel.topology import Topology
 
@@ -80,10 +81,8 @@ class Bucket:
 
     def before_backward(self) -> None:
         # Whoever kept a gradient and then cleared `.grad` expects their tensor to stay as it is.
-        if self.grads is not None:
-            ours = 2 + sum(map(self.holds, self.slots))  # the buffer, its storage and the views
-            if torch._C._storage_Use_Count(self.grads.untyped_storage()._cdata) > ours:
-                self.grads = None
+        if self.grads is not None and other_views(self.grads) > sum(map(self.holds, self.slots)):
+            self.grads = None
 
     def before_gradient(self, slot: Slot) -> None:
         """Autograd is about to add to `.grad`."""
@@ -108,9 +107,17 @@ class Bucket:
                 slot.view(grads).zero_()
             else:  # an earlier mean is the same on all ranks, so averaging it again keeps it
                 self.take_gradient(slot)
-        return self.comm.submit(
-            self.topology.everyone.all_reduce, grads, self.label, self.comm.size
-        )
+        return self.comm.submit(self._reduce, grads)
+
+    def _reduce(self, grads: Tensor) -> None:
+        self.topology.everyone.all_reduce(grads, self.label, self._divide_early(grads))
+
+    def _divide_early(self, grads: Tensor) -> int:
+        """What is left to divide the sum by. That is cheaper, but in FP16 the sum may overflow."""
+        if grads.dtype != torch.float16:
+            return self.comm.size
+        grads.div_(self.comm.size)
+        return 1
 
     def finish_reduction(self, slot: Slot, used_anywhere: bool) -> None:
         slot.unreduced = False

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dpcourse.comm.world import world
 from dpcourse.errors import Unsupported
 from dpcourse.parallel import meta, precision
 from dpcourse.parallel.ddp import Bucket
 from dpcourse.parallel.layout import Layout, Slot, assign_buckets, repeated_blocks
+from dpcourse.parallel.loads import Loads
 from dpcourse.parallel.masters import MasterBucket
+from dpcourse.parallel.optimizer import MasterOptimizer
 from dpcourse.parallel.reducer import Reducer
-from dpcourse.parallel.refusals import foreign_parameter, uncopyable
+from dpcourse.parallel.refusals import foreign_parameter, refuse_copy
 from dpcourse.parallel.schedule import Schedule
 from dpcourse.parallel.settings import Settings
 from dpcourse.parallel.step_guard import guard_steps
@@ -39,14 +42,17 @@ class Engine:
 
         dtypes = precision.compute_dtypes(model, settings.compute_dtype)
         self._unset = {name for name, tensor in self._named_tensors() if tensor.is_meta}
-        self.buckets = self._build_buckets(
-            assign_buckets(model, self._units(), settings.bucket_mb * 2**20, dtypes), init
-        )
+        number = world().models_wrapped = world().models_wrapped + 1
+        suffix = f" in model {number}" if number > 1 else ""
+        layouts = assign_buckets(model, self._units(), settings.bucket_mb * 2**20, dtypes, suffix)
+        self.buckets = self._build_buckets(layouts, init)
         self.places = {s.param: (bucket, s) for bucket in self.buckets for s in bucket.slots}
         for name, buffer in model.named_buffers():
-            if not torch.equal(first := self.from_first_rank(buffer, name), buffer):
+            first = self.from_first_rank(buffer, name)
+            if first is not buffer and not torch.equal(first, buffer):
                 buffer.data.copy_(first)
 
+        self.loads = Loads(model, self.places)
         self.reducer = Reducer(self.buckets, self.comm)
         self.reducer.on_begin = self._check_parameters
         self.schedule = None
@@ -57,9 +63,7 @@ class Engine:
             )
         precision.cast_inputs(model, dtypes, self.comm.device)
         for module in model.modules():
-            vars(module)[_ATTRIBUTE] = self
-            if settings.has_masters and module._parameters:
-                module.register_load_state_dict_pre_hook(self._load_masters)
+            vars(module).update({_ATTRIBUTE: self, "__reduce_ex__": refuse_copy})
         if self._unset:
             self._first_forward = model.register_forward_pre_hook(self._check_initialised)
         vars(model)["no_sync"] = self.no_sync
@@ -90,8 +94,21 @@ class Engine:
             raise foreign_parameter(param)
         return self.places[cast(nn.Parameter, param)]
 
+    def adopt(self, optimizer: Optimizer) -> None:
+        """Make `optimizer` the model's own, starting from rank 0's state if it has any."""
+        self.optimizer = optimizer
+        for param, (_, slot) in self.places.items():
+            for key, value in optimizer.state.get(param, {}).items():
+                if isinstance(value, Tensor) and not value.is_meta:
+                    own = value.to(self.comm.device)
+                    value.copy_(self.from_first_rank(own, f"{key} of {slot.name}"))
+        if self.settings.has_masters:
+            MasterOptimizer(self, optimizer)
+
     def from_first_rank(self, tensor: Tensor, name: str) -> Tensor:
-        """A copy of rank 0's version of `tensor`."""
+        """A copy of rank 0's version of `tensor`. A sparse one stays this rank's own."""
+        if tensor.layout != torch.strided:
+            return tensor
         first = tensor.detach().clone(memory_format=torch.contiguous_format)
         self.topology.everyone.broadcast(first.view(-1), name)
         return first
@@ -126,14 +143,6 @@ class Engine:
                 "reduced: make the change first, then wrap the model"
             )
 
-    def _load_masters(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        """`load_state_dict` writes only the weights, which may be rounded or about to be freed."""
-        for name, param in module.named_parameters(recurse=False):
-            value = state.get(prefix + name)
-            if param in self.places and isinstance(value, Tensor) and value.shape == param.shape:
-                bucket, slot = self.places[param]
-                bucket.load(slot, value)
-
     def _named_tensors(self) -> list[tuple[str, Tensor]]:
         return [*self.model.named_parameters(), *self.model.named_buffers()]
 
@@ -152,9 +161,6 @@ class Engine:
                 "yet: load them with dp.load, or set them in the init= function of dp.parallelize"
             )
         self._first_forward.remove()
-
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise uncopyable()
 
 
 def find_engine(module: nn.Module) -> Engine | None:

@@ -10,9 +10,15 @@ from torch import Tensor, nn
 
 _ALIGNMENT = 16  # bytes: GPU kernels slow down on weights that start elsewhere
 
+Kind = tuple[torch.dtype, torch.dtype, torch.dtype, bool]  # what a bucket's parameters share
+
 
 class Slot:
-    """One parameter's place in a flat buffer, and the state of its gradient."""
+    """One parameter's place in a flat buffer, and the state of its gradient.
+
+    Backward makes a gradient `unreduced`, the bucket's reduction turns it `reduced`, and clearing
+    `.grad` forgets both. While accumulating, a slot can have one of each.
+    """
 
     def __init__(self, name: str, param: nn.Parameter, offset: int) -> None:
         self.name, self.param, self.offset = name, param, offset
@@ -41,9 +47,10 @@ class Layout:
     """Parameters of one unit and one kind, end to end."""
 
     unit: nn.Module
-    unit_name: str
+    label: str  # no two buckets have the same, so that headers can tell them apart
     dtype: torch.dtype  # as the user made them
     compute_dtype: torch.dtype
+    master_dtype: torch.dtype
     trainable: bool
     slots: list[Slot] = field(default_factory=list)
     numel: int = 0
@@ -52,16 +59,6 @@ class Layout:
         offset = round_up(self.numel, _ALIGNMENT // self.compute_dtype.itemsize)
         self.slots.append(Slot(name, param, offset))
         self.numel = offset + param.numel()
-
-    @property
-    def master_dtype(self) -> torch.dtype:
-        if self.dtype == self.compute_dtype:
-            return self.dtype
-        return torch.promote_types(self.dtype, torch.float32)
-
-    @property
-    def label(self) -> str:
-        return f"unit {self.unit_name}" if self.unit_name else f"bucket {self.slots[0].name}"
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -85,26 +82,34 @@ def assign_buckets(
     units: Sequence[nn.Module],
     capacity: float,
     compute_dtypes: Mapping[nn.Parameter, torch.dtype],
+    label_suffix: str = "",
 ) -> list[Layout]:
     """Cut the parameters, in the model's order, into buckets of at most `capacity` bytes.
 
     A bucket never spans units. A parameter larger than `capacity` gets one to itself.
     """
-    unit_names = {module: name for name, module in model.named_modules()}
+    unnamed = {module: name for name, module in model.named_modules() if name}
     owners = _owners(model, set(units))
     layouts: list[Layout] = []
-    filling: dict[tuple[torch.dtype, torch.dtype, bool], Layout] = {}
+    filling: dict[Kind, Layout] = {}
     for name, param in model.named_parameters():
-        unit = owners[param]
+        unit, kind = owners[param], _kind(param, compute_dtypes.get(param))
         if layouts and layouts[-1].unit is not unit:
             filling.clear()
-        kind = (param.dtype, compute_dtypes.get(param, param.dtype), param.requires_grad)
         layout = filling.get(kind)
         if layout is None or (layout.numel + param.numel()) * param.element_size() > capacity:
-            layout = filling[kind] = Layout(unit, unit_names[unit], *kind)
+            label = f"unit {unnamed.pop(unit)}" if unit in unnamed else f"bucket {name}"
+            layout = filling[kind] = Layout(unit, label + label_suffix, *kind)
             layouts.append(layout)
         layout.add(name, param)
     return layouts
+
+
+def _kind(param: nn.Parameter, compute_dtype: torch.dtype | None) -> Kind:
+    master_dtype = param.dtype
+    if compute_dtype is not None and param.requires_grad:
+        master_dtype = torch.promote_types(param.dtype, torch.float32)
+    return param.dtype, compute_dtype or param.dtype, master_dtype, param.requires_grad
 
 
 def _owners(model: nn.Module, units: set[nn.Module]) -> dict[nn.Parameter, nn.Module]:

@@ -26,10 +26,11 @@ class MasterBucket(Bucket):
         self.start = shards.rank * self.numel // shards.size
         self.weights = flat.to(layout.compute_dtype)
         self.weight_shard = self.master_shard = self._own_weights(self.weights)
-        if layout.dtype != layout.compute_dtype:
+        if layout.master_dtype != layout.compute_dtype:
             self.master_shard = shards.own_chunk(flat).to(layout.master_dtype, copy=True)
         self._masters = {slot: self.piece(slot, self.master_shard).data for slot in self.slots}
         for slot in self.slots:
+            vars(self._masters[slot]).update(vars(slot.param))  # an optimizer may read these
             slot.param.grad = None
             slot.param.data = slot.view(self.weights)
             if layout.trainable and self.grad_dtype != layout.compute_dtype:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from dpcourse.parallel.backward import in_backward
 from dpcourse.parallel.wrapping import around_forward
 
 
@@ -31,16 +33,39 @@ def cast_inputs(
 ) -> None:
     """Cast where an activation meets a weight, not at the model's door: a position or a time step
     needs its digits until then. Autocast covers matrix products, and a hook the other layers."""
-    for dtype in {torch.bfloat16, torch.float16}.intersection(dtypes.values()):
-        around_forward(model, partial(_autocast, device.type, dtype))
+    narrow = {torch.bfloat16, torch.float16}.intersection(dtypes.values())
+    autocast = _Autocast(device.type, narrow.pop()) if narrow else None
     for module in model.modules():
-        weight = next(module.parameters(recurse=False), None)
-        if weight is not None and weight in dtypes and not any(True for _ in module.children()):
+        weight = next(module.parameters(), None)
+        if weight is not None and weight in dtypes and _is_stock_layer(module):
             module.register_forward_pre_hook(partial(_cast_first_input, dtypes[weight]))
+        if weight is not None and autocast is not None:
+            around_forward(module, autocast.if_outermost)
 
 
-def _autocast(device_type: str, dtype: torch.dtype, _inputs: object) -> torch.autocast:
-    return torch.autocast(device_type, dtype)
+def _is_stock_layer(module: nn.Module) -> bool:
+    ancestors = (kind for kind in type(module).__mro__ if kind is not nn.Module)
+    from_torch = any(kind.__module__.startswith("torch.nn.") for kind in ancestors)
+    return from_torch and not any(True for _ in module.children())
+
+
+class _Autocast:
+    """Entered by the model, or by a part of it that is called on its own."""
+
+    def __init__(self, device_type: str, dtype: torch.dtype) -> None:
+        self._device_type, self._dtype, self._entered = device_type, dtype, False
+
+    @contextmanager
+    def if_outermost(self, _inputs: object) -> Iterator[None]:
+        if self._entered or in_backward():  # checkpointing restores autocast as it was
+            yield
+            return
+        self._entered = True
+        try:
+            with torch.autocast(self._device_type, self._dtype):
+                yield
+        finally:
+            self._entered = False
 
 
 def _cast_first_input(dtype: torch.dtype, _module: nn.Module, args: tuple[Any, ...]) -> Any:

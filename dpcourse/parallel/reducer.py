@@ -19,6 +19,7 @@ from torch.autograd.graph import Node
 from dpcourse.comm.communicator import Communicator
 from dpcourse.comm.queue import Handle
 from dpcourse.errors import Unsupported
+from dpcourse.parallel.agreement import checksum, disagreements
 from dpcourse.parallel.backward import BackwardPass, accumulating_node, will_accumulate
 from dpcourse.parallel.ddp import Bucket
 from dpcourse.parallel.layout import Slot
@@ -91,10 +92,28 @@ class Reducer:
                     "run the last backward() before it outside no_sync()"
                 )
         if assigned:  # from torch.autograd.grad, say, and so this rank's alone
+            self._check_assigned([slot for _, slot in assigned])
             self._reset(assigned)
             syncing, self.syncing = self.syncing, True
             self._reduce_the_rest()
             self.syncing = syncing
+
+    def _check_assigned(self, slots: list[Slot]) -> None:
+        nodes = set(self._nodes)
+        for slot in slots:
+            if slot.param.requires_grad and accumulating_node(slot.param) not in nodes:
+                raise Unsupported(
+                    f"{slot.name} was cast or moved after the model was wrapped, which removed "
+                    "our hooks: make the change first, then wrap the model"
+                )
+        grads = [slot.param.grad for slot in slots]
+        sums = (checksum(grad) if grad is not None and grad._version else 0 for grad in grads)
+        if disagreements([sum(sums) % 2**31], self._comm, "checking assigned gradients"):
+            raise Unsupported(
+                "gradients that were assigned to .grad were then changed in place, as clipping "
+                "does, before they were averaged over ranks: clip with dp.clip_grad_norm_, or "
+                "assign clones once you are done with them"
+            )
 
     def _notice_changes(self) -> list[tuple[Bucket, Slot]]:
         """Forget the gradients that the user cleared or replaced, and return the replaced."""
@@ -152,15 +171,17 @@ class Reducer:
         for bucket in list(self._missing):
             self._missing[bucket] = 0
             self.reduce_if_full(bucket)
+        # One message settles two things: who used a parameter, and how late a bucket filled.
         places = {bucket: place for place, bucket in enumerate(self._filled, 1)}
-        report = [int(slot.unreduced) for _, slot in self._slots]
-        report += [places.get(bucket, 0) for bucket in self._buckets]
-        agreement = self._comm.submit(self._comm.agree, report, "the end of backward")
+        used = [int(slot.unreduced) for _, slot in self._slots]
+        lateness = [places.get(bucket, 0) for bucket in self._buckets]
+        agreement = self._comm.submit(self._comm.agree, used + lateness, "the end of backward")
         self._wait()
         agreed = agreement.wait()
-        for (bucket, slot), used in zip(self._slots, agreed, strict=False):
-            bucket.finish_reduction(slot, bool(used))
-        self._learn_order(dict(zip(self._buckets, agreed[len(self._slots) :], strict=True)))
+        used, lateness = agreed[: len(used)], agreed[len(used) :]
+        for (bucket, slot), anywhere in zip(self._slots, used, strict=True):
+            bucket.finish_reduction(slot, bool(anywhere))
+        self._learn_order(dict(zip(self._buckets, lateness, strict=True)))
 
     def _learn_order(self, places: dict[Bucket, int]) -> None:
         """Sort the buckets by when they filled. One that got no gradient keeps its place."""

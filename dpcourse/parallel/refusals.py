@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Iterable
 from itertools import pairwise
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 
 from dpcourse.comm.communicator import Communicator
 from dpcourse.errors import Unsupported
+from dpcourse.parallel.agreement import checksum, disagreements
 from dpcourse.parallel.elementwise import require_elementwise
 from dpcourse.parallel.settings import Settings
 
@@ -21,6 +21,11 @@ def check_model(model: nn.Module, settings: Settings, device: torch.device) -> N
         if not any(isinstance(module, kind) for module in model.modules()):
             raise ValueError(f"units names {kind.__name__}, but the model has no such module")
     for name, module in model.named_modules():
+        if settings.has_masters and isinstance(module, torch.jit.ScriptModule):
+            raise Unsupported(
+                f"{name or 'the model'} is TorchScript, which reads its weights unseen: "
+                "use the Python module, or stage 0 without mixed precision"
+            )
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise Unsupported(
                 f"{name} has max_norm, with which each rank would rewrite different rows: "
@@ -83,8 +88,8 @@ def foreign_parameter(param: torch.Tensor) -> Unsupported:
     )
 
 
-def uncopyable() -> Unsupported:
-    return Unsupported(
+def refuse_copy(*_: object) -> NoReturn:
+    raise Unsupported(
         "a wrapped model cannot be deep-copied or pickled: copy it before wrapping, or load "
         "dp.full_state_dict(model) into a new one"
     )
@@ -98,20 +103,14 @@ def check_same_everywhere(
     facts = [f"{settings} with {type(optimizer).__name__}"]
     facts += [
         f"{name}: {tuple(tensor.shape)} {tensor.dtype}, requires_grad={tensor.requires_grad}, "
-        f"strides {tensor.stride()}, optimizer group {group_of.get(tensor)}"
+        f"strides {() if tensor.is_sparse_csr else tensor.stride()}, "
+        f"optimizer group {group_of.get(tensor)}"
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
     ]
     (longest,) = comm.agree([len(facts)], "wrapping a model")
     facts += ["no further parameter"] * (longest - len(facts))
-    if differing := disagreements([fact.encode() for fact in facts], comm, "wrapping a model"):
+    if differing := disagreements(map(checksum, facts), comm, "wrapping a model"):
         raise Unsupported(
             f"ranks have different models or settings. Rank {comm.rank} has "
             f"{facts[differing[0]]}, and another has not: build the same model on every rank"
         )
-
-
-def disagreements(items: Iterable[bytes | memoryview], comm: Communicator, name: str) -> list[int]:
-    """The places at which the ranks' items differ, judged by checksums."""
-    sums = [zlib.crc32(item) >> 1 for item in items]
-    agreed = comm.agree([*sums, *(-value for value in sums)], name)
-    return [i for i in range(len(sums)) if agreed[i] != -agreed[len(sums) + i]]

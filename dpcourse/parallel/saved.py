@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,18 +43,18 @@ class SavedTensors:
 
     def hooks(self, on_unpack: Callable[[], None]) -> AbstractContextManager[None]:
         """Take over the saving of tensors, and call `on_unpack` whenever backward wants one."""
-        outer = active_saved_tensor_hooks()
-        ours = getattr(outer and outer[0], "__self__", None)
-        if isinstance(ours, _Hooks) and ours.owner is self:
-            return nullcontext()
-        hooks = _Hooks(self, on_unpack, outer or (self._pack, self._unpack))
+        keeper = active_saved_tensor_hooks() or (self._pack, self._unpack)
+        outer = getattr(keeper[0], "__self__", None)
+        if isinstance(outer, _Hooks) and outer.owner is self:
+            keeper = outer.keeper
+        hooks = _Hooks(self, on_unpack, keeper)
         return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
 
     def _pack(self, tensor: Tensor) -> _Activation | _Weight:
         base = tensor if tensor._base is None else tensor._base
         bucket, slot = self._places.get(id(base), (None, None))
         if bucket is not None and slot is not None:
-            if bucket.weights is None and tensor is base:
+            if not bucket.attached and tensor is base:
                 self._demand(bucket)  # a custom autograd function saved it without reading it
             if bucket.weights is not None and _lies_in(tensor, bucket.weights):
                 offset = int(tensor.storage_offset())

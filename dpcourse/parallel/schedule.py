@@ -6,6 +6,17 @@ parameters a rank happened to use.
 
 Autograd tells us how far it has got each time it unpacks a saved tensor. A weight is saved as a
 note of where it lay, not as a tensor, and so releasing its bucket really frees the memory.
+
+With three blocks and one unit of prefetch (the parameters outside any unit are there throughout):
+
+    running      needed   on its way   released   reduced
+    forward 0    0        1
+    forward 1    1        2            0
+    forward 2    2                     1
+    backward 2   2        1                                  (2 was kept)
+    backward 1   1        0            2          2
+    backward 0   0                     1          1
+    the end                            0          0
 """
 
 from __future__ import annotations
@@ -86,7 +97,7 @@ class Schedule:
         self._trace = Trace([])
         self._ahead: list[Zero3Bucket] = []
         self._rewind: Rewind | None = None
-        self._gathered: dict[Zero3Bucket, None] = {}  # an ordered set
+        self._wanted: dict[Zero3Bucket, None] = {}  # an ordered set
         self._kept: dict[Zero3Bucket, None] = {}  # gathered, and waiting for backward
         self._calls_left: Counter[Zero3Bucket] = Counter()  # recorded, and not yet rewound
         self._to_reduce: list[Zero3Bucket] = []
@@ -95,8 +106,12 @@ class Schedule:
             if module is model or module in self._owned or module._parameters:
                 around_forward(module, partial(self._forward, module))
 
+    def saving_weights(self) -> AbstractContextManager[None]:
+        """For code outside the model that differentiates through gathered weights."""
+        return self._saved.hooks(lambda: None) if torch.is_grad_enabled() else nullcontext()
+
     def release_all(self) -> None:
-        self._gathered |= self._kept
+        self._wanted |= self._kept
         self._kept.clear()
         self._calls_left.clear()
         self._rewind = None
@@ -108,10 +123,10 @@ class Schedule:
         if self._rewind is not None:
             needed, ahead = needed + self._rewind.needed, ahead + self._rewind.ahead
         wanted = dict.fromkeys(needed + ahead)
-        for bucket in self._gathered:
+        for bucket in self._wanted:
             if bucket not in wanted and bucket not in self._kept:
                 bucket.release()
-        self._gathered = wanted
+        self._wanted = wanted
         for bucket in wanted:
             bucket.start_gather()
         if then_reduce:  # behind the gathers in the queue, since compute waits for those
@@ -173,6 +188,9 @@ class Schedule:
             if outermost:
                 self._orders[module], self._ahead = self._trace.units, []
             self._hold()
+            if outermost and not backward.in_backward():
+                for bucket in self._kept:  # autograd must never save a weight behind our back
+                    bucket.detach()
 
     def _look_ahead_from(self, unit: nn.Module) -> None:
         expected, position = self._trace.expected, len(self._trace.units)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any
 
 from torch import Tensor, nn
 
-from dpcourse.comm.communicator import as_bytes, communicator
+from dpcourse.comm.communicator import communicator
+from dpcourse.parallel.agreement import checksum, disagreements
 from dpcourse.parallel.ddp import Bucket
-from dpcourse.parallel.engine import engine_of, find_engine
-from dpcourse.parallel.refusals import disagreements
+from dpcourse.parallel.engine import Engine, engine_of, find_engine
+from dpcourse.parallel.layout import Slot
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -40,19 +42,32 @@ def gathered(module: nn.Module) -> Iterator[None]:
     Every rank enters. Inside, forward sends nothing, so ranks may generate or evaluate at their
     own pace. On leaving, every rank takes rank 0's edits.
     """
-    buckets = _buckets_of(module)
-    with ExitStack() as pins:
+    engine, buckets = engine_of(module), _buckets_of(module)
+    with ExitStack() as stack:
         for bucket in buckets:
             bucket.pin()
-            pins.callback(bucket.unpin)
+            stack.callback(bucket.unpin)
+        if engine.schedule is not None:
+            stack.enter_context(engine.schedule.saving_weights())
+        loaded = stack.enter_context(engine.loads.held_back(buckets))
         yield
         for bucket in buckets:
-            params = [slot.param.data for slot in bucket.slots]
-            first = bucket.pack(params, bucket.layout.compute_dtype)
-            bucket.topology.everyone.broadcast(first, bucket.label)
-            for slot, param in zip(bucket.slots, params, strict=True):
-                param.copy_(slot.view(first))
-            bucket.adopt_edits()
+            _take_first_ranks_edits(engine, bucket, loaded)
+
+
+def _take_first_ranks_edits(engine: Engine, bucket: Bucket, loaded: dict[Slot, Tensor]) -> None:
+    params = [slot.param.data for slot in bucket.slots]
+    first = bucket.pack(params, bucket.layout.compute_dtype)
+    bucket.topology.everyone.broadcast(first, bucket.label)
+    if bucket.layout.master_dtype != bucket.layout.compute_dtype:
+        # What load_state_dict brought has more digits than the parameters could take.
+        exact = engine.comm.agree([engine.comm.rank == 0 and s in loaded for s in bucket.slots])
+        for slot in compress(bucket.slots, exact):
+            whole = loaded.get(slot, slot.param).to(engine.comm.device, bucket.layout.master_dtype)
+            bucket.load(slot, engine.from_first_rank(whole, slot.name))
+    for slot, param in zip(bucket.slots, params, strict=True):
+        param.copy_(slot.view(first))
+    bucket.adopt_edits()
 
 
 def check_replicas(model: nn.Module) -> None:
@@ -69,7 +84,7 @@ def check_replicas(model: nn.Module) -> None:
         holders = engine.topology.replicas.comm
         places = {name: engine.place_of(param) for name, param in copies.items()}
         copies = {name: bucket.master(slot) for name, (bucket, slot) in places.items()}
-    differing = set(disagreements(map(_bytes, copies.values()), holders, "check_replicas"))
+    differing = set(disagreements(map(checksum, copies.values()), holders, "check_replicas"))
     anywhere = comm.agree([index in differing for index in range(len(copies))], "check_replicas")
     if names := [name for name, differs in zip(copies, anywhere, strict=True) if differs]:
         others = f" and {len(names) - 1} more of {len(copies)} parameters" if names[1:] else ""
@@ -81,7 +96,3 @@ def check_replicas(model: nn.Module) -> None:
 def _buckets_of(module: nn.Module) -> list[Bucket]:
     engine = engine_of(module)
     return list(dict.fromkeys(engine.place_of(param)[0] for param in module.parameters()))
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    return as_bytes(tensor.detach().cpu().contiguous()).numpy().data

@@ -53,7 +53,8 @@ class Zero1Bucket(MasterBucket):
         grads = super()._open_gradients()
         if self._scattered:
             self._scattered = False
-            # Turn each earlier mean into a contribution that the next reduction maps back to it.
+            # Backward is adding to a mean that only its owner has. If the owner contributes it
+            # d times over and the others nothing, the next reduction gives the same mean back.
             for slot in self.slots:
                 if slot.reduced:
                     mean = self.gradient(slot) * self.topology.shards.size
@@ -76,5 +77,6 @@ class Zero1Bucket(MasterBucket):
         return grads
 
     def _reduce(self, grads: Tensor, out: Tensor | None = None) -> None:
+        divisor = self._divide_early(grads)
         total = self.topology.shards.reduce_scatter(grads, self.label, out)
-        self.topology.replicas.all_reduce(total, self.label, divisor=self.comm.size)
+        self.topology.replicas.all_reduce(total, self.label, divisor)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dpcourse.comm.queue import Handle
 from dpcourse.errors import Unsupported
-from dpcourse.parallel.backward import accumulating_node
+from dpcourse.parallel.backward import accumulating_node, in_backward
 from dpcourse.parallel.layout import Slot
-from dpcourse.parallel.refusals import uncopyable
+from dpcourse.parallel.refusals import refuse_copy
 from dpcourse.parallel.zero2 import Zero2Bucket
 
 
@@ -28,6 +28,7 @@ class Zero3Bucket(Zero2Bucket):
     demand: Callable[[Zero3Bucket], bool] | None = None
     _arriving: tuple[Tensor, Handle[None]] | None = None
     _pins = 0
+    attached = False  # the parameters are views of `weights`
 
     def _own_weights(self, weights: Tensor) -> Tensor:
         return super()._own_weights(weights).clone()
@@ -37,7 +38,8 @@ class Zero3Bucket(Zero2Bucket):
         # Autograd still needs each parameter's shape. One element, expanded, has any shape.
         hollow = self.weight_shard.new_full((), torch.nan if flat.is_floating_point() else 0)
         self._hollow = [hollow.expand(slot.shape) for slot in self.slots]
-        self._drop_weights()
+        self._hollow_out()
+        self.weights = None
 
     def start_gather(self) -> None:
         if self.weights is None and self._arriving is None:
@@ -49,21 +51,28 @@ class Zero3Bucket(Zero2Bucket):
         if self.weights is None:
             self.start_gather()
             self.weights = self._arrived()
+        if not self.attached:
+            self.attached = True
             with torch.inference_mode(False):
                 for slot in self.slots:
                     slot.param.__class__ = nn.Parameter
                     slot.param.data = slot.view(self.weights)
                     del vars(slot.param)["_home"]
-            self._versions = self._current_versions()
         return self.weights
+
+    def detach(self) -> None:
+        """Point the parameters away from the whole weights, but keep those for later."""
+        if self.attached and not self._pins:
+            if not in_backward():
+                self._collect_weights()  # forward may have edited them
+            self._hollow_out()
 
     def release(self) -> None:
         if self._arriving is not None:
             self._arrived()  # a buffer in flight must not be freed
-        elif self.weights is not None and not self._pins:
-            if self._current_versions() != self._versions:  # edited in place while gathered
-                self._collect_weights()
-            self._drop_weights()
+        elif not self._pins:
+            self.detach()
+            self.weights = None
 
     def pin(self) -> None:
         self.gather()
@@ -85,7 +94,7 @@ class Zero3Bucket(Zero2Bucket):
         return super().publish() if self._pins else None
 
     def _collect_weights(self) -> None:
-        if self.weights is not None:
+        if self.attached and self.weights is not None:
             super()._collect_weights()
             self.weight_shard.copy_(self.topology.shards.own_chunk(self.weights))
 
@@ -95,26 +104,34 @@ class Zero3Bucket(Zero2Bucket):
         handle.wait()
         return flat
 
-    def _drop_weights(self) -> None:
-        self.weights = None
+    def _hollow_out(self) -> None:
+        self.attached = False
         for index, slot in enumerate(self.slots):
             slot.param.data = self._hollow[index]
             slot.param.__class__ = ShardedParameter
             vars(slot.param)["_home"] = weakref.ref(self), index
-
-    def _current_versions(self) -> list[int]:
-        return [slot.param._version for slot in self.slots]
 
 
 # What can be asked of a parameter without its values.
 _METADATA = frozenset(
     """shape dtype device layout ndim dim ndimension size numel nelement element_size itemsize
     nbytes names get_device __len__ __hash__ __dir__ _version _base _cdata _is_view retains_grad
+    _has_compatible_shallow_copy_type
     grad _grad grad_dtype grad_fn requires_grad requires_grad_ output_nr register_hook
     register_post_accumulate_grad_hook _backward_hooks _post_accumulate_grad_hooks
     empty_like zeros_like ones_like full_like rand_like randn_like
     new_empty new_zeros new_ones new_full new_tensor""".split()  # noqa: SIM905
 )
+
+
+def _changes_nothing(name: str, func: Any, args: Any, kwargs: Any) -> bool:
+    """The calls that `model.to(...)` makes when the model is there already."""
+    if name == "data":
+        return len(args) == 2 and args[0] is args[1]
+    if name not in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16"):
+        return False
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs) is args[0]
 
 
 def _gradient_edge(param: Tensor) -> GradientEdge:
@@ -141,10 +158,7 @@ class ShardedParameter(nn.Parameter):
     def __format__(self, format_spec: str) -> str:
         return repr(self)
 
-    def __reduce_ex__(self, _: Any) -> NoReturn:
-        raise uncopyable()
-
-    __deepcopy__ = __reduce_ex__
+    __deepcopy__ = __reduce_ex__ = refuse_copy
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -155,6 +169,8 @@ class ShardedParameter(nn.Parameter):
         if name in _METADATA or (name.startswith("is_") and name != "is_nonzero"):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if _changes_nothing(name, func, args, kwargs):
+            return args[0] if name != "data" else None
         if func in (torch.autograd.grad, torch.autograd.backward):  # they need only the nodes
             args, kwargs = tree_map_only(cls, _gradient_edge, (args, kwargs))
             return func(*args, **kwargs)

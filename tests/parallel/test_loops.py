@@ -126,6 +126,8 @@ def scheduler_built_before_wrapping(job):
 class Lion(torch.optim.Optimizer):
     def __init__(self, params):
         super().__init__(params, {"lr": 0.01, "calls": 0})
+        for index, param in enumerate(self.param_groups[0]["params"]):
+            param.lr_scale = 1 + index % 3
 
     @torch.no_grad()
     def step(self, closure=None):
@@ -134,7 +136,7 @@ class Lion(torch.optim.Optimizer):
             for p in group["params"]:
                 if p.grad is not None:
                     mean = self.state[p].setdefault("mean", torch.zeros_like(p)).lerp_(p.grad, 0.1)
-                    p.sub_(mean.tanh(), alpha=group["lr"] / group["calls"])
+                    p.sub_(mean.tanh(), alpha=p.lr_scale * group["lr"] / group["calls"])
 
 
 STOCK = ["Adam", "Adagrad", "RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop"]
@@ -224,6 +226,33 @@ def reading_and_editing_weights(job):
             job.model.blocks[1].down.bias.copy_(torch.randn(WIDTH))
             for _ in range(dp.rank()):
                 job.model(batch(0))
+    job.train()
+
+
+@case
+def penalty_on_gathered_weights(job):
+    def loss(rank):
+        with job.gathered():
+            penalty = sum(param.square().sum() for param in job.model.parameters())
+        return job.loss(rank) + 0.01 * penalty
+
+    for _ in range(2):
+        job.backward(loss)
+        job.model.to(dp.device()).double()
+        job.step()
+
+
+def _already_stepped(params):
+    optimizer = adamw(params := list(params))
+    for param in params:
+        param.grad = torch.randn(param.shape, dtype=param.dtype).to(param.device)
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
+
+
+@case(optimizers=(_already_stepped,))
+def optimizer_with_state_before_wrapping(job):
     job.train()
 
 

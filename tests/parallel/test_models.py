@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -321,6 +322,41 @@ def buffers_start_from_rank_zero():
     model.first.running_mean.normal_()
     model.register_buffer("mask", torch.rand(3) > 0.5)
     model.register_buffer("positions", torch.arange(3).expand(2, 3))
+    return model
+
+
+@case
+class MomentumCopyEditedInForward(Net):
+    def __init__(self):
+        super().__init__()
+        self.blocks[2].requires_grad_(False)
+
+    def forward(self, x):
+        if self.edits:
+            for own, other in zip(self.blocks[2].parameters(), self.blocks[0].parameters()):  # noqa: B905
+                own.data = 0.9 * own.data + 0.1 * other.data
+            self.last.weight.data.clamp_(-0.3, 0.3)
+        self.edits = False
+        return super().forward(x)
+
+    edits = True
+
+
+@case(stages=(0, 3))
+def sparse_buffer_and_raw_sends_inside_a_unit():
+    class Halo(Block):
+        def forward(self, x):
+            if dist.is_initialized() and (size := dist.get_world_size()) > 1:
+                incoming, rank = x.new_empty(3), dist.get_rank()
+                send = dist.P2POp(dist.isend, x.new_ones(3), (rank + 1) % size)
+                receive = dist.P2POp(dist.irecv, incoming, (rank - 1) % size)
+                for work in dist.batch_isend_irecv([send, receive]):
+                    work.wait()
+                x = x * incoming.mean()
+            return super().forward(x)
+
+    model = Net(Halo)
+    model.register_buffer("graph", torch.eye(3).to_sparse())
     return model
 
 

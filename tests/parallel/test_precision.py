@@ -62,11 +62,14 @@ def test_many_steps_through_masters_follow_one_process():
     Recipe(options={"compute_dtype": torch.float32}, tolerance=1e-5).check()
 
 
-@pytest.mark.parametrize("grad_dtype", [None, torch.bfloat16])
-def test_updates_too_small_for_bf16_add_up_in_the_masters(grad_dtype):
+@pytest.mark.parametrize(
+    ("built_in", "grad_dtype"),
+    [(torch.float32, None), (torch.float32, torch.bfloat16), (torch.bfloat16, None)],
+)
+def test_updates_too_small_for_bf16_add_up_in_the_masters(built_in, grad_dtype):
     def work():
         for stage in STAGES:
-            model = nn.Linear(5, 1, bias=False)
+            model = nn.Linear(5, 1, bias=False, dtype=built_in)
             nn.init.ones_(model.weight)
             optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0)
             dp.parallelize(
@@ -95,8 +98,10 @@ def test_loads_edits_and_frozen_weights_keep_their_precision():
         expected = Net().state_dict()
         for stage in STAGES:
             model, optimizer = start(stage, build, lr=0.0, compute_dtype=torch.bfloat16)
-            model.load_state_dict(expected)
+            model.load_state_dict(expected | {"last.weight": torch.zeros(WIDTH, WIDTH)})
             with dp.gathered(model.last):
+                if dp.rank() == 0:
+                    model.last.load_state_dict({"weight": expected["last.weight"]}, strict=False)
                 model.last.bias.data.fill_(0.5)
             if stage < 3:
                 model.last.bias.data[0] = 0.25
@@ -166,6 +171,38 @@ def test_an_overflow_in_one_shard_makes_every_rank_skip(fused, device, ranks):
             assert (moved, scaler.get_scale()) == ([True, False, True], 128.0)
 
     dp.run(work, world_size=ranks(3), device=device)
+
+
+def test_parts_run_on_their_own_and_time_steps_keep_their_digits():
+    class Fourier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.frequencies = nn.Parameter(torch.ones(1))
+
+        def forward(self, time):
+            return time * self.frequencies
+
+    def build():
+        return nn.Sequential(Fourier(), nn.TransformerEncoderLayer(WIDTH, 2, 8))
+
+    def work():
+        for stage in STAGES:
+            model, _ = start(stage, build, compute_dtype=torch.bfloat16)
+            assert model[0](torch.tensor([998.0, 999.0])).tolist() == [998, 999]
+            assert model[1](batch(0).float()).dtype == torch.bfloat16
+
+    dp.run(work, world_size=2, device="cpu")
+
+
+def test_an_fp16_mean_does_not_overflow_on_the_way():
+    def work():
+        for stage in STAGES:
+            half = {"compute_dtype": torch.float16, "grad_dtype": torch.float16}
+            model, _ = start(stage, lambda: nn.Linear(1, 1, bias=False), **half)
+            model(torch.full((1,), 40_000.0)).backward()
+            assert model.weight.grad.norm() == 40_000
+
+    dp.run(work, world_size=2, device="cpu")
 
 
 def test_loss_scaling_leaves_the_update_unchanged():

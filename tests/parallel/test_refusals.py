@@ -165,7 +165,7 @@ def pickling(stage):
 
 @refused("dp.full_state_dict", stages=(3,))
 def plain_state_dict(stage):
-    job = wrapped(stage)
+    job = wrapped(stage, reshard_after_forward=False)
     job.loss(0)
     job.model.state_dict()
 
@@ -240,6 +240,60 @@ def unit_skipped_on_one_rank(stage):
             return self.last(x)
 
     wrapped(stage, lambda: Skipping(depth=5)).train()
+
+
+@refused("different settings, such as the learning rate")
+def scheduler_fed_each_ranks_own_loss(stage):
+    job = wrapped(stage)
+    job.optimizer.param_groups[0]["lr"] *= 0.1 if dp.rank() == 1 else 1
+    job.train()
+
+
+@refused("optimizer.step")
+def loss_that_touches_no_parameter_on_one_rank(stage):
+    job = wrapped(stage, units=[])
+    loss = job.loss(0)
+    job.backward(lambda rank: torch.ones(1, requires_grad=True) if rank == 1 else loss)
+    job.step()
+
+
+@refused("load_state_dict gave the ranks different weights")
+def loading_on_rank_zero_alone(stage):
+    job = wrapped(stage)
+    if dp.rank() == 0:
+        job.model.load_state_dict(Net().state_dict())
+    job.train()
+
+
+@refused("in model")
+def twin_models_in_different_orders(stage):
+    first, second = wrapped(stage).model, wrapped(stage).model
+    first, second = (second, first) if dp.rank() == 1 else (first, second)
+    second(first(batch(0))).sum().backward()
+
+
+@refused("already wrapped")
+def two_models_that_share_a_parameter(stage):
+    first, second = wrapped(stage).model, Net()
+    second.last.bias = first.last.bias
+    dp.DDP(second)
+
+
+@refused("before they were averaged")
+def stock_clipping_of_assigned_gradients(stage):
+    job = wrapped(stage)
+    params = list(job.model.parameters())
+    for param, grad in zip(params, torch.autograd.grad(job.loss(dp.rank()), params), strict=True):
+        param.grad = grad
+    nn.utils.clip_grad_norm_(params, 0.01)
+    job.step()
+
+
+@refused("removed our hooks", stages=(0, 1, 2))
+def casting_there_and_back(stage):
+    job = wrapped(stage)
+    job.model.float().double()
+    job.train()
 
 
 @refused("rank 1 has no micro-batch", error=ValueError)
