@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dpcourse.course.folder import shipped
 from dpcourse.course.grading.catalog import Exercise, catalog
-from dpcourse.course.grading.starter import same_code, starter
+from dpcourse.course.grading.derive import same_code, starter
 
 
 class NoCourseHere(FileNotFoundError):

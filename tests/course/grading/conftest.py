@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from dpcourse.course.folder import shipped
-from dpcourse.course.grading.starter import starter
+from dpcourse.course.grading.derive import starter
 
 
 @pytest.fixture

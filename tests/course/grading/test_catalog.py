@@ -6,7 +6,7 @@ import pytest
 
 from dpcourse.course.folder import shipped
 from dpcourse.course.grading.catalog import UnknownExercise, catalog, select
-from dpcourse.course.grading.starter import same_code, starter
+from dpcourse.course.grading.derive import same_code, starter
 from tests.course.grading.answers import edited, solution
 from tests.course.grading.other_answers import OTHER
 from tests.course.grading.wrong_answers import WRONG

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from dpcourse.course.grading.catalog import catalog
-from dpcourse.course.grading.starter import starter
+from dpcourse.course.grading.derive import starter
 from tests.course.grading.answers import edited, failure, solution
 from tests.course.grading.other_answers import OTHER, PRELUDE
 from tests.course.grading.wrong_answers import WRONG
