@@ -9,8 +9,9 @@ from functools import partial
 import torch.distributed as dist
 from torch import Tensor
 
-from dpcourse.comm.communicator import Communicator, as_bytes, describe
-from dpcourse.comm.ring import Ring
+from dpcourse.comm.communicator import Communicator
+from dpcourse.comm.ring import Ring, divide
+from dpcourse.comm.transport import as_bytes, describe
 
 # torch 2.13 renamed these two.
 native_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -33,15 +34,17 @@ class Collectives(ABC):
             with self._collective("all_reduce", flat, label):
                 self._all_reduce(flat, divisor)
         else:
-            _divide(flat, divisor)
+            divide(flat, divisor)
 
-    def reduce_scatter(self, flat: Tensor, label: str, out: Tensor | None = None) -> Tensor:
+    def reduce_scatter(
+        self, flat: Tensor, label: str, out: Tensor | None = None, divisor: int = 1
+    ) -> Tensor:
         """Sum this rank's chunk over ranks into `out`, or in place. Spoils the other chunks."""
         out = self.own_chunk(flat) if out is None else out
         if self.size == 1:
-            return out.copy_(flat)
+            return divide(out.copy_(flat), divisor)
         with self._collective("reduce_scatter", flat, label):
-            self._reduce_scatter(flat, out)
+            self._reduce_scatter(flat, out, divisor)
         return out
 
     def all_gather(self, flat: Tensor, label: str) -> None:
@@ -62,7 +65,7 @@ class Collectives(ABC):
     @abstractmethod
     def _all_reduce(self, flat: Tensor, divisor: int) -> None: ...
     @abstractmethod
-    def _reduce_scatter(self, flat: Tensor, out: Tensor) -> None: ...
+    def _reduce_scatter(self, flat: Tensor, out: Tensor, divisor: int) -> None: ...
     @abstractmethod
     def _all_gather(self, flat: Tensor) -> None: ...
     @abstractmethod
@@ -75,13 +78,12 @@ class RingCollectives(Collectives):
         self._ring = Ring(comm)
 
     def _all_reduce(self, flat: Tensor, divisor: int) -> None:
-        chunks = flat.tensor_split(self.size)
-        _divide(self._ring.reduce_scatter(chunks), divisor)  # here it is 1/d of the work
-        self._ring.all_gather(chunks)
+        self._ring.all_reduce(flat, divisor)
 
-    def _reduce_scatter(self, flat: Tensor, out: Tensor) -> None:
+    def _reduce_scatter(self, flat: Tensor, out: Tensor, divisor: int) -> None:
         chunks = flat.tensor_split(self.size)
-        self._ring.reduce_scatter(chunks, [*chunks[: self.rank], out, *chunks[self.rank + 1 :]])
+        sums = [*chunks[: self.rank], out, *chunks[self.rank + 1 :]]
+        self._ring.reduce_scatter(chunks, sums, divisor)
 
     def _all_gather(self, flat: Tensor) -> None:
         self._ring.all_gather(flat.tensor_split(self.size))
@@ -108,11 +110,12 @@ class NativeCollectives(Collectives):
 
     def _all_reduce(self, flat: Tensor, divisor: int) -> None:
         self._run(partial(dist.all_reduce, flat), flat, flat, laps=2)
-        _divide(flat, divisor)
+        divide(flat, divisor)
 
-    def _reduce_scatter(self, flat: Tensor, out: Tensor) -> None:
+    def _reduce_scatter(self, flat: Tensor, out: Tensor, divisor: int) -> None:
         laps = 1 if flat.is_cuda else 2  # gloo all-reduces a copy and keeps a slice
         self._run(partial(native_reduce_scatter, out, flat), flat, out, laps=laps)
+        divide(out, divisor)
 
     def _all_gather(self, flat: Tensor) -> None:
         whole, own = as_bytes(flat), as_bytes(self.own_chunk(flat))
@@ -124,9 +127,6 @@ class NativeCollectives(Collectives):
     def _run(self, call: partial[object], flat: Tensor, out: Tensor, laps: int) -> None:
         hops = laps * (self.size - 1)
         start = partial(call, group=self.comm.group, async_op=True)
-        self.comm.native(start, flat, out, sent=hops * flat.nbytes // self.size, hops=hops)
-
-
-def _divide(tensor: Tensor, divisor: int) -> None:
-    if divisor != 1:
-        tensor.div_(divisor)
+        self.comm.transport.native(
+            start, flat, out, sent=hops * flat.nbytes // self.size, hops=hops
+        )

@@ -11,11 +11,12 @@ import time
 import zlib
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
 
 from dpcourse.comm import probes
 from dpcourse.comm.activity import Activity, Disagreement, Need, Operation
@@ -70,8 +71,8 @@ class ControlLine:
         # A store can outlive its process group, so each opening takes fresh keys.
         name = f"dpcourse/{zlib.crc32(str(members).encode())}"
         opening = store.add(f"{name}/opened by {dist.get_rank()}", 1)
-        self._gloo = dist.ProcessGroupGloo(
-            dist.PrefixStore(f"{name}/{opening}", store),
+        self._gloo: Any = dist.ProcessGroupGloo(
+            PrefixStore(f"{name}/{opening}", store),
             self._index[dist.get_rank()],
             len(members),
             timeout,

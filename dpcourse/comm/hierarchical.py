@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch.distributed as dist
 from torch import Tensor
 
-from dpcourse.comm.communicator import Communicator, communicator, describe
+from dpcourse.comm.communicator import Communicator, communicator
 from dpcourse.comm.ring import Ring, flattened
+from dpcourse.comm.transport import describe
 from dpcourse.errors import Unsupported
 
 

@@ -9,11 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dpcourse.comm.communicator import Communicator, communicator, describe
+from dpcourse.comm.communicator import Communicator, communicator
+from dpcourse.comm.transport import Message, describe
 
 
 class Ring:
-    """Some of a communicator's ranks (all, by default), each sending to the next."""
+    """Some of a communicator's ranks (all, by default), each sending to the next.
+
+    Use it inside `comm.collective`, which has checked that the ranks agree.
+    """
 
     def __init__(self, comm: Communicator, members: Sequence[int] | None = None) -> None:
         members = range(comm.size) if members is None else members
@@ -26,33 +30,45 @@ class Ring:
     def exchange(self, send: Tensor, recv: Tensor) -> None:
         self.comm.exchange(send=send, to=self._next, recv=recv, source=self._previous)
 
-    def reduce_scatter(self, chunks: Sequence[Tensor], sums: Sequence[Tensor] = ()) -> Tensor:
+    def stream(self, send: Tensor, recv: Tensor, keep: bool) -> Iterator[tuple[slice, Tensor]]:
+        """An exchange that hands over what arrives part by part, and stores it only if `keep`."""
+        to, source = self.comm.members[self._next], self.comm.members[self._previous]
+        return self.comm.transport.stream(Message(send, to), Message(recv, source), keep=keep)
+
+    def reduce_scatter(
+        self, chunks: Sequence[Tensor], sums: Sequence[Tensor] = (), divisor: int = 1
+    ) -> Tensor:
         """Sum chunk r over all ranks onto rank r, and return it. Sends (d-1)/d of the chunks.
 
         The running sum of chunk i is kept in `sums[i]`, by default the chunk itself.
         """
         sums = sums or chunks
         if self.size == 1:
-            return sums[0].copy_(chunks[0])
-        inbox = torch.empty_like(chunks[0])  # the first chunk is the longest
+            return divide(sums[0].copy_(chunks[0]), divisor)
         running = chunks[self.rank - 1]
         for hop in range(self.size - 1):
             index = (self.rank - hop - 2) % self.size
-            incoming = inbox[: len(chunks[index])]
-            self.exchange(send=running, recv=incoming)
-            running = torch.add(chunks[index], incoming, out=sums[index])
+            for part, incoming in self.stream(running, chunks[index], keep=False):
+                total = torch.add(chunks[index][part], incoming, out=sums[index][part])
+                divide(total, divisor if index == self.rank else 1)  # while it is in the cache
+            running = sums[index]
         return running
 
     def all_gather(self, chunks: Sequence[Tensor]) -> None:
         """Fill every chunk r from rank r. Sends (d-1)/d of the chunks."""
         for hop in range(self.size - 1):
-            self.exchange(send=chunks[self.rank - hop], recv=chunks[self.rank - hop - 1])
+            for _ in self.stream(chunks[self.rank - hop], chunks[self.rank - hop - 1], keep=True):
+                pass
 
-    def all_reduce(self, flat: Tensor) -> None:
+    def all_reduce(self, flat: Tensor, divisor: int = 1) -> None:
         """Sum `flat` over all ranks in place. Sends 2(d-1)/d of it, in 2(d-1) hops."""
         chunks = flat.tensor_split(self.size)
-        self.reduce_scatter(chunks)
+        self.reduce_scatter(chunks, divisor=divisor)
         self.all_gather(chunks)
+
+
+def divide(tensor: Tensor, divisor: int) -> Tensor:
+    return tensor if divisor == 1 else tensor.div_(divisor)
 
 
 @contextmanager
@@ -79,8 +95,11 @@ def ring_reduce_scatter(
     comm = communicator(group)
     output, input = _part_and_whole(comm, output, "output", input, "input")
     with comm.collective("ring_reduce_scatter", f"of {describe(input)}"), flattened(output) as flat:
-        sums = [torch.empty_like(flat)] * comm.size  # `input` is left as it was
-        sums[comm.rank] = flat
+        # `input` is left as it was. One spare buffer is sent while the other fills.
+        spares = [torch.empty_like(flat) for _ in range(min(comm.size - 2, 2))]
+        sums = [flat] * comm.size
+        for hop in range(comm.size - 2):
+            sums[(comm.rank - hop - 2) % comm.size] = spares[hop % 2]
         Ring(comm).reduce_scatter(input.reshape(-1).tensor_split(comm.size), sums)
 
 

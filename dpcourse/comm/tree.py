@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dpcourse.comm.communicator import Communicator, communicator, describe
+from dpcourse.comm.communicator import Communicator, communicator
 from dpcourse.comm.ring import flattened
+from dpcourse.comm.transport import describe
 
 
 def tree_distances(size: int) -> list[int]:
