@@ -12,6 +12,7 @@ import faulthandler
 import importlib
 import multiprocessing
 import os
+import platform
 import random
 import signal
 import socket
@@ -72,7 +73,14 @@ def main(job: Job, rank: int, descriptor: int) -> NoReturn:
 
 
 def _tune_allocator() -> None:
-    """The place for `mallopt`: it runs first in every rank, and in no other process."""
+    """Let glibc reuse what a step frees, and give back only what is beyond that.
+
+    Left alone it unmaps a step's buffers and faults them in again, which costs a tenth of the step.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
+        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 128 * 2**20)
 
 
 def _become_fresh(job: Job, rank: int) -> None:

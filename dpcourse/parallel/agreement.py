@@ -7,7 +7,8 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from dpcourse.comm.communicator import Communicator, as_bytes
+from dpcourse.comm.communicator import Communicator
+from dpcourse.comm.transport import as_bytes
 
 
 def checksum(item: Tensor | str) -> int:

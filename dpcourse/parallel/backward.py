@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,11 @@ import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+
+def metadata_only() -> AbstractContextManager[None]:
+    """Skip a sharded parameter's own checks, which cost microseconds for each attribute."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def in_backward() -> bool:
@@ -38,7 +44,7 @@ class BackwardPass:
 
 def accumulating_node(param: torch.Tensor) -> Node:
     """The node that writes `param.grad`. It lives only as long as someone holds it."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with metadata_only():
         return get_gradient_edge(param).node
 
 

@@ -77,7 +77,7 @@ class Bucket:
         grad = slot.param.grad
         if grad is None or self.grads is None:
             return False
-        return grad.data_ptr() == slot.view(self.grads).data_ptr()
+        return slot.lies_at(grad, self.grads)
 
     def before_backward(self) -> None:
         # Whoever kept a gradient and then cleared `.grad` expects their tensor to stay as it is.
@@ -105,7 +105,9 @@ class Bucket:
         for slot in self.slots:
             if slot.param.grad is None:
                 slot.view(grads).zero_()
-            else:  # an earlier mean is the same on all ranks, so averaging it again keeps it
+            elif (
+                not slot.unreduced
+            ):  # an earlier mean is the same on all ranks, so averaging it again keeps it
                 self.take_gradient(slot)
         return self.comm.submit(self._reduce, grads)
 

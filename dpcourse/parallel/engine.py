@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from dpcourse.comm.world import world
 from dpcourse.errors import Unsupported
 from dpcourse.parallel import meta, precision
+from dpcourse.parallel.backward import metadata_only
 from dpcourse.parallel.ddp import Bucket
 from dpcourse.parallel.layout import Layout, Slot, assign_buckets, repeated_blocks
 from dpcourse.parallel.loads import Loads
@@ -123,8 +124,9 @@ class Engine:
             self.reducer.syncing = before
 
     def before_step(self) -> None:
-        self._check_parameters()
-        self.reducer.settle("optimizer.step()")
+        with metadata_only():
+            self._check_parameters()
+            self.reducer.settle("optimizer.step()")
         if self.schedule is not None:
             self.schedule.release_all()
 

@@ -36,6 +36,10 @@ class Slot:
     def view(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides, int(flat.storage_offset()) + self.offset)
 
+    def lies_at(self, tensor: Tensor, flat: Tensor) -> bool:
+        """Whether `tensor` starts where `view(flat)` does. Any empty tensor may as well."""
+        return not self.numel or tensor.data_ptr() == flat.data_ptr() + self.offset * flat.itemsize
+
     def flatten(self, whole: Tensor) -> Tensor:
         """The elements of a tensor shaped like the parameter, in the flat buffer's order."""
         slowest_first = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])

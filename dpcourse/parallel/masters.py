@@ -41,7 +41,7 @@ class MasterBucket(Bucket):
 
     def own_range(self, slot: Slot) -> range:
         """Which elements of `slot.flatten(parameter)` are this rank's. It may be none."""
-        first, end = self.start - slot.offset, self.start + len(self.weight_shard) - slot.offset
+        first, end = self.start - slot.offset, self.start + self.weight_shard.numel() - slot.offset
         return range(slot.numel)[max(first, 0) : max(end, 0)]
 
     def piece(self, slot: Slot, shard: Tensor) -> Tensor:
@@ -80,8 +80,8 @@ class MasterBucket(Bucket):
         """Bring back any parameter that `param.data = ...` has pointed elsewhere."""
         assert self.weights is not None
         for slot in self.slots:
-            param, home = slot.param, slot.view(self.weights)
-            if param.data_ptr() != home.data_ptr():
+            if not slot.lies_at(slot.param, self.weights):
+                param, home = slot.param, slot.view(self.weights)
                 if (param.shape, param.dtype) != (home.shape, home.dtype):
                     raise Unsupported(
                         f"{slot.name} changed shape or dtype after the model was wrapped: "

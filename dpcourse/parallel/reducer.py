@@ -20,7 +20,12 @@ from dpcourse.comm.communicator import Communicator
 from dpcourse.comm.queue import Handle
 from dpcourse.errors import Unsupported
 from dpcourse.parallel.agreement import checksum, disagreements
-from dpcourse.parallel.backward import BackwardPass, accumulating_node, will_accumulate
+from dpcourse.parallel.backward import (
+    BackwardPass,
+    accumulating_node,
+    metadata_only,
+    will_accumulate,
+)
 from dpcourse.parallel.ddp import Bucket
 from dpcourse.parallel.layout import Slot
 
@@ -59,8 +64,9 @@ class Reducer:
                 "a backward pass inside another reached the model's parameters, as reentrant "
                 "activation checkpointing does: pass use_reentrant=False to checkpoint()"
             )
-        self.on_begin()
-        assigned = self._notice_changes()
+        with metadata_only():
+            self.on_begin()
+            assigned = self._notice_changes()
         for bucket in self._buckets:
             bucket.before_backward()
         self._reset(assigned)

@@ -127,12 +127,24 @@ class Schedule:
             if bucket not in wanted and bucket not in self._kept:
                 bucket.release()
         self._wanted = wanted
-        for bucket in wanted:
+        for bucket in needed:  # first in the queue, since compute is waiting for these
             bucket.start_gather()
-        if then_reduce:  # behind the gathers in the queue, since compute waits for those
-            self._to_reduce = [b for b in self._to_reduce if not self._reducer.reduce_if_full(b)]
+        spent = self._reduce_finished() if then_reduce else []
+        for bucket in ahead:
+            bucket.start_gather(spent)
         for bucket in needed:
             bucket.gather()
+
+    def _reduce_finished(self) -> list[Tensor]:
+        """Queue the reductions that are due, and return the buffers that they will be done with."""
+        due, self._to_reduce, spent = self._to_reduce, [], []
+        for bucket in due:
+            grads = bucket.grads
+            if self._reducer.reduce_if_full(bucket):
+                spent = [] if grads is None else [grads]  # the one before has been freed by now
+            else:
+                self._to_reduce.append(bucket)
+        return spent
 
     def _demand(self, bucket: Zero3Bucket) -> bool:
         """Gather a bucket that the schedule did not foresee, if a pass is running."""

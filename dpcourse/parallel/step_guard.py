@@ -52,7 +52,7 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) ->
                 "several parameter groups, or stage 0 without mixed precision"
             )
     for param in params:
-        if param.grad is not None and not any(param in engine.places for engine in engines):
+        if not any(param in engine.places for engine in engines) and param.grad is not None:
             raise foreign_parameter(param)
     _check_same_step(optimizer, engines)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")

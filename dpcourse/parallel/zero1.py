@@ -18,8 +18,8 @@ class Zero1Bucket(MasterBucket):
     _scattered = False  # only this rank's chunk of `grads` means anything
 
     def piece(self, slot: Slot, shard: Tensor) -> Tensor:
-        first = max(slot.offset - self.start, 0)
-        return shard[first : first + len(self.own_range(slot))]
+        first = slot.offset - self.start
+        return shard[max(first, 0) : max(first + slot.numel, 0)]
 
     def piece_of(self, slot: Slot, whole: Tensor) -> Tensor:
         own = self.own_range(slot)
@@ -27,7 +27,7 @@ class Zero1Bucket(MasterBucket):
 
     def gradient(self, slot: Slot) -> Tensor:
         assert self.grads is not None
-        return self.piece(slot, self.topology.shards.own_chunk(self.grads))
+        return self.piece(slot, self.grads[self.start : self.start + self.weight_shard.numel()])
 
     def holds(self, slot: Slot) -> bool:
         grad = slot.param.grad
@@ -78,5 +78,5 @@ class Zero1Bucket(MasterBucket):
 
     def _reduce(self, grads: Tensor, out: Tensor | None = None) -> None:
         divisor = self._divide_early(grads)
-        total = self.topology.shards.reduce_scatter(grads, self.label, out)
-        self.topology.replicas.all_reduce(total, self.label, divisor)
+        total = self.topology.shards.reduce_scatter(grads, self.label, out, divisor)
+        self.topology.replicas.all_reduce(total, self.label)

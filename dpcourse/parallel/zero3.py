@@ -41,9 +41,12 @@ class Zero3Bucket(Zero2Bucket):
         self._hollow_out()
         self.weights = None
 
-    def start_gather(self) -> None:
+    def start_gather(self, spent: list[Tensor] | None = None) -> None:
+        """Jobs run in order, so the weights may land in a buffer that an earlier job still uses."""
         if self.weights is None and self._arriving is None:
-            flat = self.allocate(self.weight_shard.dtype)
+            dtype = self.weight_shard.dtype
+            fits = spent and (spent[-1].numel(), spent[-1].dtype) == (self.numel, dtype)
+            flat = spent.pop() if spent and fits else self.allocate(dtype)
             self._arriving = flat, self.comm.submit(self._gather, self.weight_shard, flat)
 
     def gather(self) -> Tensor:

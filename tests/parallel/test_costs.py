@@ -174,7 +174,7 @@ def test_model_state_and_peak_follow_the_formula(dtypes, weight, gradient, devic
             assert memory.end - baseline == pytest.approx(formula, rel=0.01), stage
             if dp.device().type == "cpu":  # on CUDA, AdamW's own temporaries are larger
                 units = (memory.peak - memory.end) / (4 * trainer.psi / DEPTH)
-                assert units < (2.5, 2.5, 3.1, 5.1)[stage], stage
+                assert units < (2.5, 2.5, 3.1, 4.1)[stage], stage
             del trainer
 
     dp.run(work, world_size=ranks(3), device=device)

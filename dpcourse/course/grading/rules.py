@@ -56,7 +56,7 @@ def enforcing(exercise: Exercise, file: str) -> Iterator[None]:
     def objection(module: str, function: str) -> str | None:
         if _within(module, _BACKENDS) and _MOVES_DATA.search(function):
             return _UNMETERED
-        if module == "dpcourse.comm.communicator" and function in ("agree", "share", "native"):
+        if module == "dpcourse.comm.communicator" and function in ("agree", "share"):
             return _CONTROL
         ours = module.startswith("dpcourse.") and not _within(module, (*_BASICS, *exercise.allows))
         if ours or _within(module, (*_WRAPPERS, *exercise.forbids)):
