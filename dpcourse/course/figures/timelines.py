@@ -22,6 +22,7 @@ _COLOURS = {
     "backward": style.BACKWARD,
     "other compute": style.PREDICTED,
     "gather": style.GATHER,
+    "reduction": style.COMMUNICATION,
     "communication": style.COMMUNICATION,
     "waiting": style.WAITING,
 }
@@ -59,7 +60,7 @@ def draw_timeline(
     end = until or timeline.seconds
     for kind, colour in _COLOURS.items():
         if kind in bars:
-            lane = 0 if kind in ("gather", "communication") else 1
+            lane = 0 if kind in ("gather", "reduction", "communication") else 1
             # An edge would swallow a thin bar, so only the wide ones get one.
             edges = [0.6 if length > end / 300 else 0 for _, length in bars[kind]]
             band = (lane - 0.42, 0.84)
@@ -100,5 +101,7 @@ def _kind(span: Span) -> str:
     if span.lane == "wait":
         return "waiting"
     if span.lane == "comm":
+        if "reduce" in span.name.partition(" ")[0]:
+            return "reduction"
         return "gather" if "gather" in span.name else "communication"
     return next((p for p in ("forward", "backward") if span.name.startswith(p)), "other compute")
