@@ -48,11 +48,14 @@ class Ring:
         running = chunks[self.rank - 1]
         for hop in range(self.size - 1):
             index = (self.rank - hop - 2) % self.size
-            for part, incoming in self.stream(running, chunks[index], keep=False):
-                total = torch.add(chunks[index][part], incoming, out=sums[index][part])
-                divide(total, divisor if index == self.rank else 1)  # while it is in the cache
+            self._pass_on(running, chunks[index], sums[index], divisor if index == self.rank else 1)
             running = sums[index]
         return running
+
+    def _pass_on(self, send: Tensor, own: Tensor, total: Tensor, divisor: int) -> None:
+        """Send one running sum, and add `own` to the one that arrives while it is in the cache."""
+        for part, incoming in self.stream(send, own, keep=False):
+            divide(torch.add(own[part], incoming, out=total[part]), divisor)
 
     def all_gather(self, chunks: Sequence[Tensor]) -> None:
         """Fill every chunk r from rank r. Sends (d-1)/d of the chunks."""

@@ -117,8 +117,11 @@ class Schedule:
         self._rewind = None
         self._hold()
 
-    def _hold(self, then_reduce: bool = False) -> None:
-        """Gather what is needed now or soon, and release all else."""
+    def _hold(self, spent: list[Tensor] | None = None) -> None:
+        """Gather what is needed now or soon, and release all else.
+
+        Backward passes `spent`: then due gradients are reduced, and prefetches reuse their buffers.
+        """
         needed, ahead = _buckets_of(self._running), self._ahead
         if self._rewind is not None:
             needed, ahead = needed + self._rewind.needed, ahead + self._rewind.ahead
@@ -129,22 +132,22 @@ class Schedule:
         self._wanted = wanted
         for bucket in needed:  # first in the queue, since compute is waiting for these
             bucket.start_gather()
-        spent = self._reduce_finished() if then_reduce else []
+        if spent is not None:
+            self._reduce_finished(spent)
         for bucket in ahead:
             bucket.start_gather(spent)
         for bucket in needed:
             bucket.gather()
 
-    def _reduce_finished(self) -> list[Tensor]:
-        """Queue the reductions that are due, and return the buffers that they will be done with."""
-        due, self._to_reduce, spent = self._to_reduce, [], []
+    def _reduce_finished(self, spent: list[Tensor]) -> None:
+        """Queue the reductions that are due, and leave the last one's buffer in `spent`."""
+        due, self._to_reduce = self._to_reduce, []
         for bucket in due:
             grads = bucket.grads
             if self._reducer.reduce_if_full(bucket):
-                spent = [] if grads is None else [grads]  # the one before has been freed by now
+                spent[:] = [] if grads is None else [grads]
             else:
                 self._to_reduce.append(bucket)
-        return spent
 
     def _demand(self, bucket: Zero3Bucket) -> bool:
         """Gather a bucket that the schedule did not foresee, if a pass is running."""
@@ -248,6 +251,7 @@ class Schedule:
         """Step back through the trace to the stretch that created autograd's node `node`."""
         assert rewind.trace is not None
         steps, position = rewind.trace.steps, rewind.positions[rewind.trace]
+        spent: list[Tensor] = []
         while position == len(steps) or (position > 0 and steps[position].first_node > node):
             if position < len(steps) and (call := steps[position].began) and rewind.trains:
                 self._finish_call(call)
@@ -258,7 +262,7 @@ class Schedule:
                 rewind.ahead = _buckets_of(islice(filter(None, coming), self._prefetch))
                 for bucket in rewind.needed:
                     self._kept.pop(bucket, None)
-                self._hold(then_reduce=rewind.trains)
+                self._hold(spent if rewind.trains else None)
 
     def _finish_call(self, call: Call) -> None:
         self._calls_left.subtract(call.buckets)

@@ -45,8 +45,10 @@ class Zero3Bucket(Zero2Bucket):
         """Jobs run in order, so the weights may land in a buffer that an earlier job still uses."""
         if self.weights is None and self._arriving is None:
             dtype = self.weight_shard.dtype
-            fits = spent and (spent[-1].numel(), spent[-1].dtype) == (self.numel, dtype)
-            flat = spent.pop() if spent and fits else self.allocate(dtype)
+            if spent and spent[-1].dtype == dtype and self.numel <= len(spent[-1]) < 2 * self.numel:
+                flat = spent.pop()[: self.numel].data
+            else:
+                flat = self.allocate(dtype)
             self._arriving = flat, self.comm.submit(self._gather, self.weight_shard, flat)
 
     def gather(self) -> Tensor:
