@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from dpcourse.comm.world import World
 # On gloo our worker thread races any raw sends of the user's, and this keeps the two apart.
 # NCCL ignores it, and needs none: there one thread issues both.
 _TAG = 0xD9C0
-_SEGMENT_BYTES = 2**21  # small enough to be still in the cache when it is used
+_SEGMENT_BYTES = 2**22  # a larger one leaves the cache, and a smaller one costs more in Python
 
 
 class Message(NamedTuple):
@@ -85,17 +86,18 @@ class Transport:
         starts = range(0, length, step)
         inboxes = [spare[start % spare.numel() :][: min(step, length - start)] for start in starts]
         to, source = self._members.index(send.peer), self._members.index(recv.peer)
+        segments = send.tensor.contiguous().split(step) if send.tensor.numel() else ()
+        receives = (self._group.recv([inbox], source, _TAG) for inbox in inboxes)
+        sends = (self._group.send([segment], to, _TAG) for segment in segments)
 
         with self._world.activity.waiting(_needs([send], [recv])):
-            arriving = deque(self._group.recv([inbox], source, _TAG) for inbox in inboxes[:2])
-            segments = send.tensor.contiguous().split(step) if send.tensor.numel() else ()
-            sending = [self._group.send([segment], to, _TAG) for segment in segments]
-            for index, (start, inbox) in enumerate(zip(starts, inboxes, strict=True)):
+            arriving, leaving = deque(islice(receives, 2)), list(islice(sends, 2))
+            for start, inbox in zip(starts, inboxes, strict=True):
                 arriving.popleft().wait(self._world.timeout)
                 yield slice(start, start + step), inbox
-                if index + 2 < len(inboxes):
-                    arriving.append(self._group.recv([inboxes[index + 2]], source, _TAG))
-            for work in sending:
+                arriving += islice(receives, 1)
+                leaving += islice(sends, 1)
+            for work in [*leaving, *sends]:
                 work.wait(self._world.timeout)
         self._record({send.peer: send.tensor.nbytes}, {recv.peer: recv.tensor.nbytes})
 
