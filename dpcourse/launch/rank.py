@@ -12,7 +12,6 @@ import faulthandler
 import importlib
 import multiprocessing
 import os
-import platform
 import random
 import signal
 import socket
@@ -41,7 +40,6 @@ inside = False  # whether this process is a rank of dp.run
 
 
 def main(job: Job, rank: int, descriptor: int) -> NoReturn:
-    _tune_allocator()
     _become_fresh(job, rank)
     watcher = _Watcher(Channel(socket.socket(fileno=descriptor)))
     try:
@@ -70,17 +68,6 @@ def main(job: Job, rank: int, descriptor: int) -> NoReturn:
         dist.destroy_process_group()
     _flush()
     os._exit(0)
-
-
-def _tune_allocator() -> None:
-    """Let glibc reuse what a step frees, and give back only what is beyond that.
-
-    Left alone it unmaps a step's buffers and faults them in again, which costs a tenth of the step.
-    """
-    if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
-        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-        libc.mallopt(mmap_threshold, 32 * 2**20)
-        libc.mallopt(trim_threshold, 128 * 2**20)
 
 
 def _become_fresh(job: Job, rank: int) -> None:

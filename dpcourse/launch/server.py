@@ -30,6 +30,16 @@ PRELOADED = ("torch._dynamo", "torch.utils.serialization", "numpy.random")
 _READ_AT_START = ("LD_", "MALLOC_", "GLIBC_", "OMP_", "MKL_", "KMP_", "ATEN_", "TORCH", "PYTORCH_")
 _SET_BY_TORCH = ("TORCHINDUCTOR_CACHE_DIR",)
 
+# glibc's allocator, told to reuse what a step frees and to give back what is beyond that.
+_ALLOCATOR = {
+    # Unmapping a step's buffers and faulting them in again costs a tenth of the step.
+    "mmap_threshold": 32 * 2**20,
+    "trim_threshold": 128 * 2**20,
+    # Aligning a tensor leaves crumbs beside it. Cached, they keep its block from being reused.
+    "tcache_count": 0,
+    "mxfast": 0,
+}
+
 
 class Server:
     """The caller's handle on a fork server, which ends when this end of its socket closes."""
@@ -42,8 +52,7 @@ class Server:
         with theirs:
             self._process = subprocess.Popen(
                 python_command(sys.executable, job.path, statement),
-                # Should an import ask whether there is a GPU, this keeps CUDA out of the answer.
-                env=os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+                env=_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -84,6 +93,15 @@ def start_ranks(job: Job, descriptors: list[int]) -> Server:
             _current.append(Server(job))
         _current[0].request(job, descriptors)
         return _current[0]
+
+
+def _environment() -> dict[str, str]:
+    # Should an import ask whether there is a GPU, this keeps CUDA out of the answer.
+    environment = os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    if not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in environment):
+        tunables = (f"glibc.malloc.{name}={value}" for name, value in _ALLOCATOR.items())
+        environment["GLIBC_TUNABLES"] = ":".join(tunables)
+    return environment
 
 
 def _start_settings(job: Job) -> tuple[bool, dict[str, str]]:

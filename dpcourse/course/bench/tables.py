@@ -33,7 +33,7 @@ def _steps(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
 
 
 def _memory(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
-    yield "stage", "", "formula", "peak", "default allocator"
+    yield "stage", "", "formula", "peak", "allocator as found"
     for row in rows:
         figures = (row[key] for key in ("formula", "peak", "peak_default_allocator"))
         yield str(row["stage"]), _name(row), *("" if f is None else f"{f:.2f}" for f in figures)
