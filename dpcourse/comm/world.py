@@ -98,7 +98,8 @@ def _calm_gloo_threads() -> None:
     """On Linux, stop gloo's socket threads from preempting the thread whose write woke them.
 
     The writer holds a lock that they spin on. With no core to spare they spin until the
-    scheduler's next tick, and a hop of microseconds takes milliseconds.
+    scheduler's next tick, and a hop of microseconds takes milliseconds. torch 2.11 does not name
+    these threads, so there they are left alone.
     """
     if sys.platform != "linux":
         return

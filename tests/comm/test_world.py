@@ -26,6 +26,7 @@ def test_headers_can_be_switched_off(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="SCHED_BATCH is Linux's")
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="this gloo does not name its threads")
 def test_only_gloos_socket_threads_give_way():
     def work():
         dp.communicator(dist.new_group([0, 1]))

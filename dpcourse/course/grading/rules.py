@@ -67,7 +67,7 @@ def enforcing(exercise: Exercise, file: str) -> Iterator[None]:
         if event == "call":
             reason = objection(frame.f_globals.get("__name__") or "", frame.f_code.co_name)
             caller = frame.f_back
-        elif event == "c_call":
+        elif event in ("c_call", "c_return"):  # Python 3.12.1 reports only a method's return
             reason, caller = objection(callee.__module__ or "", callee.__name__), frame
         else:
             return
