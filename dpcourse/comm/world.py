@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -54,7 +55,8 @@ class World:
         line = self._common_line or ControlLine(members, self.timeout, self.activity)
         if len(members) == dist.get_world_size():
             self._common_line = line
-        _calm_gloo_threads()  # the line, or the group that asks for it, has just started one
+        if self.device.type == "cpu":
+            _calm_gloo_threads()  # the line, or the group that asks for it, has just started one
         return line
 
 
@@ -98,15 +100,20 @@ def _calm_gloo_threads() -> None:
     """On Linux, stop gloo's socket threads from preempting the thread whose write woke them.
 
     The writer holds a lock that they spin on. With no core to spare they spin until the
-    scheduler's next tick, and a hop of microseconds takes milliseconds. torch 2.11 does not name
-    these threads, so there they are left alone.
+    scheduler's next tick, and a hop of microseconds takes milliseconds.
     """
     if sys.platform != "linux":
         return
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with suppress(OSError):  # the thread has ended, or a sandbox forbids it
-            if name.read_bytes() == b"gloo_tcp_loop\n":
-                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+    names = {}
+    for file in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # the thread has ended
+            names[int(file.parent.name)] = file.read_bytes()
+    named = {thread for thread, name in names.items() if name == b"gloo_tcp_loop\n"}
+    # torch 2.11 does not name them, so there it is every thread that Python did not start.
+    pythons = {os.getpid(), *(thread.native_id for thread in threading.enumerate())}
+    for thread in named or names.keys() - pythons:
+        with suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _switch(name: str, *, default: bool) -> bool:

@@ -38,3 +38,13 @@ def test_only_gloos_socket_threads_give_way():
     assert {policy for name, policy in threads if "gloo_tcp" not in name} == {
         os.sched_getscheduler(0)
     }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="SCHED_BATCH is Linux's")
+def test_threads_give_way_whatever_their_names_but_not_the_users():
+    def work():
+        threads = [int(thread) for thread in os.listdir("/proc/self/task")]
+        return os.sched_getscheduler(0), {os.sched_getscheduler(thread) for thread in threads}
+
+    own, policies = run_cpu(work)[0]
+    assert own == os.sched_getscheduler(0) and os.SCHED_BATCH in policies
