@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from types import FrameType
 from typing import Literal, NamedTuple
 
@@ -49,6 +50,7 @@ def short_path(file: str) -> str:
     return file if nearby.startswith(os.path.join(os.pardir, os.pardir)) else nearby
 
 
+@cache
 def is_users(file: str) -> bool:
     """Whether a source file belongs to the user, and not to us, torch or Python."""
     standard = file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
@@ -122,7 +124,8 @@ class Activity:
 
     @contextmanager
     def doing(self, operation: Operation) -> Iterator[None]:
-        self.operation, self.needs, self.failure = operation, (), None
+        self.operation, self.failure = operation, None
+        self.needs, self.waiting_since = (), None
         try:
             yield
         except BaseException as error:
@@ -133,7 +136,7 @@ class Activity:
     @contextmanager
     def waiting(self, needs: tuple[Need, ...]) -> Iterator[None]:
         """Wrap the backend's calls, so that its errors name the operation and the user's line."""
-        started = time.monotonic()
+        started, enclosing = time.monotonic(), (self.needs, self.waiting_since)
         self.needs, self.waiting_since = needs, started
         try:
             yield
@@ -145,4 +148,4 @@ class Activity:
                 f"{self.operation} at {site or 'an unknown line'} {cause} after "
                 f"{time.monotonic() - started:.1f} s of waiting for rank {peers}"
             ) from error
-        self.needs, self.waiting_since = (), None
+        self.needs, self.waiting_since = enclosing

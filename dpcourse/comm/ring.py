@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dpcourse.comm.communicator import Communicator, communicator
-from dpcourse.comm.transport import Message, describe
+from dpcourse.comm.transport import Message, complete, describe
 
 
 class Ring:
@@ -30,10 +30,14 @@ class Ring:
     def exchange(self, send: Tensor, recv: Tensor) -> None:
         self.comm.exchange(send=send, to=self._next, recv=recv, source=self._previous)
 
-    def stream(self, send: Tensor, recv: Tensor, keep: bool) -> Iterator[tuple[slice, Tensor]]:
+    def stream(
+        self, send: Tensor, recv: Tensor, keep: bool, after: Iterable[object] = ()
+    ) -> Iterator[tuple[slice, Tensor]]:
         """An exchange that hands over what arrives part by part, and stores it only if `keep`."""
         to, source = self.comm.members[self._next], self.comm.members[self._previous]
-        return self.comm.transport.stream(Message(send, to), Message(recv, source), keep=keep)
+        return self.comm.transport.stream(
+            Message(send, to), Message(recv, source), keep=keep, after=after
+        )
 
     def reduce_scatter(
         self, chunks: Sequence[Tensor], sums: Sequence[Tensor] = (), divisor: int = 1
@@ -43,31 +47,38 @@ class Ring:
         The running sum of chunk i is kept in `sums[i]`, by default the chunk itself.
         """
         sums = sums or chunks
+        complete(self._summing(chunks, sums, divisor))
+        return sums[self.rank]
+
+    def _summing(
+        self, chunks: Sequence[Tensor], sums: Sequence[Tensor], divisor: int
+    ) -> Iterator[Tensor]:
+        """The reduce-scatter's hops. The last yields each part of this rank's sum as it is done."""
         if self.size == 1:
-            return divide(sums[0].copy_(chunks[0]), divisor)
+            yield divide(sums[0].copy_(chunks[0]), divisor)
         running = chunks[self.rank - 1]
         for hop in range(self.size - 1):
             index = (self.rank - hop - 2) % self.size
-            self._pass_on(running, chunks[index], sums[index], divisor if index == self.rank else 1)
+            for part, incoming in self.stream(running, chunks[index], keep=False):
+                total = torch.add(chunks[index][part], incoming, out=sums[index][part])
+                if index == self.rank:
+                    yield divide(total, divisor)
             running = sums[index]
-        return running
 
-    def _pass_on(self, send: Tensor, own: Tensor, total: Tensor, divisor: int) -> None:
-        """Send one running sum, and add `own` to the one that arrives while it is in the cache."""
-        for part, incoming in self.stream(send, own, keep=False):
-            divide(torch.add(own[part], incoming, out=total[part]), divisor)
+    def all_gather(self, chunks: Sequence[Tensor], after: Iterable[object] = ()) -> None:
+        """Fill every chunk r from rank r. Sends (d-1)/d of the chunks.
 
-    def all_gather(self, chunks: Sequence[Tensor]) -> None:
-        """Fill every chunk r from rank r. Sends (d-1)/d of the chunks."""
+        If `after` is still making this rank's chunk, each part leaves while it is in the cache.
+        """
         for hop in range(self.size - 1):
-            for _ in self.stream(chunks[self.rank - hop], chunks[self.rank - hop - 1], keep=True):
-                pass
+            send, recv = chunks[self.rank - hop], chunks[self.rank - hop - 1]
+            complete(self.stream(send, recv, keep=True, after=after))
+        complete(after)  # a ring of one has no hop to do it
 
     def all_reduce(self, flat: Tensor, divisor: int = 1) -> None:
         """Sum `flat` over all ranks in place. Sends 2(d-1)/d of it, in 2(d-1) hops."""
         chunks = flat.tensor_split(self.size)
-        self.reduce_scatter(chunks, divisor=divisor)
-        self.all_gather(chunks)
+        self.all_gather(chunks, after=self._summing(chunks, chunks, divisor))
 
 
 def divide(tensor: Tensor, divisor: int) -> Tensor:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -68,14 +68,19 @@ class Transport:
         if link is not None:
             _sleep_until(started + max(link.seconds(self._own, each) for each in (sent, received)))
 
-    def stream(self, send: Message, recv: Message, *, keep: bool) -> Iterator[tuple[slice, Tensor]]:
+    def stream(
+        self, send: Message, recv: Message, *, keep: bool, after: Iterable[object] = ()
+    ) -> Iterator[tuple[slice, Tensor]]:
         """One hop of flat tensors, which yields each part of the incoming one as it arrives.
 
         Without `keep`, `recv` only says what to expect, and a part is valid until the next. On gloo
         the parts are segments, two on their way at a time, so that the data stays in the cache from
         the sender's socket to the caller. NCCL does the like inside its own kernels.
+
+        `after` is a stream that is still filling `send`. Each part goes on as soon as it is ready.
         """
         if not self._on_cpu or self._world.link is not None:
+            complete(after)
             inbox = recv.tensor if keep else torch.empty_like(recv.tensor)
             self.hop([send], [Message(inbox, recv.peer)], check=False)
             yield slice(None), inbox
@@ -87,8 +92,9 @@ class Transport:
         inboxes = [spare[start % spare.numel() :][: min(step, length - start)] for start in starts]
         to, source = self._members.index(send.peer), self._members.index(recv.peer)
         segments = send.tensor.contiguous().split(step) if send.tensor.numel() else ()
-        receives = (self._group.recv([inbox], source, _TAG) for inbox in inboxes)
-        sends = (self._group.send([segment], to, _TAG) for segment in segments)
+        tag = _TAG + keep  # apart from those of `after`, which are on their way at the same time
+        receives = (self._group.recv([inbox], source, tag) for inbox in inboxes)
+        sends = (self._group.send([each], to, tag) for each, _ in zip_longest(segments, after))
 
         with self._world.activity.waiting(_needs([send], [recv])):
             arriving, leaving = deque(islice(receives, 2)), list(islice(sends, 2))
@@ -147,6 +153,11 @@ class Transport:
         if isinstance(queue := self._world.queue, StrictQueue):
             queue.watch(inputs, outputs=False)
             queue.watch(outputs, outputs=True)
+
+
+def complete(stream: Iterable[object]) -> None:
+    for _ in stream:
+        pass
 
 
 def describe(tensor: Tensor) -> str:

@@ -3,6 +3,7 @@ import torch
 import torch.distributed as dist
 
 import dpcourse as dp
+from dpcourse.comm import transport
 from tests.comm.cases import (
     all_reduce_each,
     assert_sums,
@@ -39,6 +40,24 @@ def test_any_tensor_matches_one_process(device, ranks, wanted):
             assert torch.equal(
                 whole, torch.stack([tensor_of(r, shape, dtype) for r in range(size)])
             )
+
+
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_hops_cut_into_segments_keep_the_sum_bytes_and_hops(size):
+    def work():
+        transport._SEGMENT_BYTES = 8  # so that neighbours' chunks differ in their counts too
+        for length in range(11 * size):
+            tensor = tensor_of(dp.rank(), (length,), torch.float32)
+            with dp.measure.traffic() as traffic:
+                dp.ring_all_reduce(tensor)
+            assert torch.equal(tensor, sum_of(range(size), (length,), torch.float32)), length
+            assert traffic.hops == 2 * (size - 1)
+            assert sum(dp.communicator().share(traffic.sent)) == 2 * (size - 1) * tensor.nbytes
+        return ring_on_any_tensor([((7,), torch.float32, "dense")])
+
+    for rank, (_, (part,), (whole,)) in enumerate(run_cpu(work, world_size=size, timeout=10)):
+        assert torch.equal(part, sum_of(range(size), (size, 7), torch.float32)[rank])
+        assert torch.equal(whole[-1], tensor_of(size - 1, (7,), torch.float32))
 
 
 @pytest.mark.slow
