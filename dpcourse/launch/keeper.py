@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from dpcourse.launch import rank as rank_process
+from dpcourse.launch.allocator import with_tuned_allocator
 from dpcourse.launch.channel import Channel, socket_pair
 from dpcourse.launch.job import Event, Job, python_command
 
@@ -78,7 +79,7 @@ def _start_rank(job: Job, rank: int, own: list[int], others: list[int]) -> int:
                 f"r.main(r.Job.load({str(job.folder)!a}), {rank}, {channel})"
             )
             command = python_command(sys.executable, job.path, statement)
-            os.execve(sys.executable, command, job.environment)
+            os.execve(sys.executable, command, with_tuned_allocator(job.environment))
         rank_process.main(job, rank, channel)
     raise AssertionError("then_exit does not return")
 

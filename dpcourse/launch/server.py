@@ -17,6 +17,7 @@ import tempfile
 import threading
 
 from dpcourse.launch import keeper
+from dpcourse.launch.allocator import with_tuned_allocator
 from dpcourse.launch.channel import socket_pair
 from dpcourse.launch.job import Job, python_command
 
@@ -29,16 +30,6 @@ PRELOADED = ("torch._dynamo", "torch.utils.serialization", "numpy.random")
 # Read as a process or torch starts, so a change in one of them needs a new server.
 _READ_AT_START = ("LD_", "MALLOC_", "GLIBC_", "OMP_", "MKL_", "KMP_", "ATEN_", "TORCH", "PYTORCH_")
 _SET_BY_TORCH = ("TORCHINDUCTOR_CACHE_DIR",)
-
-# glibc's allocator, told to reuse what a step frees and to give back what is beyond that.
-_ALLOCATOR = {
-    # Unmapping a step's buffers and faulting them in again costs a tenth of the step.
-    "mmap_threshold": 32 * 2**20,
-    "trim_threshold": 128 * 2**20,
-    # Aligning a tensor leaves crumbs beside it. Cached, they keep its block from being reused.
-    "tcache_count": 0,
-    "mxfast": 0,
-}
 
 
 class Server:
@@ -97,11 +88,7 @@ def start_ranks(job: Job, descriptors: list[int]) -> Server:
 
 def _environment() -> dict[str, str]:
     # Should an import ask whether there is a GPU, this keeps CUDA out of the answer.
-    environment = os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-    if not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in environment):
-        tunables = (f"glibc.malloc.{name}={value}" for name, value in _ALLOCATOR.items())
-        environment["GLIBC_TUNABLES"] = ":".join(tunables)
-    return environment
+    return with_tuned_allocator(os.environ) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 def _start_settings(job: Job) -> tuple[bool, dict[str, str]]:

@@ -44,7 +44,7 @@ class Suite:
                     "contender": contender,
                     "formula": footprint.formula(stage, self.world_size),
                     "peak": self._peak(contender, stage, eager_free=True),
-                    "peak_default_allocator": self._peak(contender, stage, eager_free=False),
+                    "peak_as_started": self._peak(contender, stage, eager_free=False),
                 }
 
     def collectives(self) -> Iterator[Row]:

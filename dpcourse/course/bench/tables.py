@@ -35,7 +35,7 @@ def _steps(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
 def _memory(rows: Sequence[Row]) -> Iterator[Sequence[str]]:
     yield "stage", "", "formula", "peak", "allocator as found"
     for row in rows:
-        figures = (row[key] for key in ("formula", "peak", "peak_default_allocator"))
+        figures = (row[key] for key in ("formula", "peak", "peak_as_started"))
         yield str(row["stage"]), _name(row), *("" if f is None else f"{f:.2f}" for f in figures)
 
 
