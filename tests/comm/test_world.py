@@ -1,5 +1,6 @@
 import os
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -43,8 +44,15 @@ def test_only_gloos_socket_threads_give_way():
 @pytest.mark.skipif(sys.platform != "linux", reason="SCHED_BATCH is Linux's")
 def test_threads_give_way_whatever_their_names_but_not_the_users():
     def work():
-        threads = [int(thread) for thread in os.listdir("/proc/self/task")]
-        return os.sched_getscheduler(0), {os.sched_getscheduler(thread) for thread in threads}
+        done = threading.Event()
+        users = threading.Thread(target=done.wait)
+        users.start()
+        before = set(os.listdir("/proc/self/task"))
+        dp.communicator(dist.new_group([0, 1]))
+        gloos = set(os.listdir("/proc/self/task")) - before
+        policies = [os.sched_getscheduler(int(thread)) for thread in (0, users.native_id, *gloos)]
+        done.set()
+        return policies
 
-    own, policies = run_cpu(work)[0]
-    assert own == os.sched_getscheduler(0) and os.SCHED_BATCH in policies
+    main, users, *gloos = run_cpu(work)[0]
+    assert main == users == os.sched_getscheduler(0) and os.SCHED_BATCH in gloos
