@@ -1,15 +1,15 @@
 """Time the same transfers over the emulated link and over a link that the kernel rate-limits.
 
-Linux only. It runs itself in a network namespace of its own, so the limit touches nothing else.
-All ranks share that namespace's one limited loopback: with s of them sending at once, each has
+Linux only. The real link is a network namespace's loopback, so the limit touches nothing else.
+All ranks share that one limited loopback: with s of them sending at once, each has
 1/s of the rate, and that is the bandwidth the emulated link is given.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -18,6 +18,7 @@ from collections.abc import Callable
 import torch
 
 import dpcourse as dp
+from dpcourse.course.bench.namespace import on_own_loopback
 from dpcourse.quantities import format_bandwidth, format_bytes, parse_bandwidth
 
 SIZES = (300_000, 3_000_000)
@@ -68,13 +69,17 @@ def time_cases(rate: float, *, emulate: bool) -> dict[tuple[str, int], float]:
     return seconds
 
 
-def compare(rate: float) -> None:
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    emulated = time_cases(rate, emulate=True)
-    limit = f"tc qdisc add dev lo root tbf rate {round(rate * 8)}bit burst 70kb latency 2s"
-    subprocess.run(limit.split(), check=True)
-    real = time_cases(rate, emulate=False)
+def time_real_link(rate: float) -> dict[tuple[str, int], float]:
+    script = (
+        f"import json, runpy; own = runpy.run_path({os.path.abspath(__file__)!r}); "
+        f"print(json.dumps(list(own['time_cases']({rate}, emulate=False).items())))"
+    )
+    output = subprocess.check_output(on_own_loopback([sys.executable, "-c", script], rate))
+    return {(name, size): seconds for (name, size), seconds in json.loads(output)}
 
+
+def compare(rate: float) -> None:
+    real, emulated = time_real_link(rate), time_cases(rate, emulate=True)
     print(f"{format_bandwidth(rate)} in all; median of {TRIALS} trials")
     print(f"{'transfer':26}{'tensor':>9}{'real':>12}{'emulated':>12}{'error':>8}")
     errors = {case: emulated[case] / real[case] - 1 for case in real}
@@ -87,13 +92,10 @@ def compare(rate: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", type=parse_bandwidth, default="200Mb/s")
-    rate = parser.parse_args().rate
-    if missing := [tool for tool in ("unshare", "ip", "tc") if not shutil.which(tool)]:
-        sys.exit(f"this needs Linux with util-linux and iproute2: {', '.join(missing)} not found")
-    # `compare` changes the loopback it finds, so it is only ever called in a fresh namespace.
-    inside = f"import runpy; runpy.run_path({os.path.abspath(__file__)!r})['compare']({rate})"
-    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    os.execvp("unshare", ["unshare", "--net", *as_root, sys.executable, "-c", inside])
+    try:
+        compare(parser.parse_args().rate)
+    except dp.Unsupported as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":
