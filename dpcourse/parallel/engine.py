@@ -45,7 +45,10 @@ class Engine:
         self._unset = {name for name, tensor in self._named_tensors() if tensor.is_meta}
         number = world().models_wrapped = world().models_wrapped + 1
         suffix = f" in model {number}" if number > 1 else ""
-        layouts = assign_buckets(model, self._units(), settings.bucket_mb * 2**20, dtypes, suffix)
+        capacity = settings.bucket_mb * 2**20
+        layouts = assign_buckets(
+            model, self._units(), capacity, dtypes, suffix, sharded_weights=settings.stage == 3
+        )
         self.buckets = self._build_buckets(layouts, init)
         self.places = {s.param: (bucket, s) for bucket in self.buckets for s in bucket.slots}
         for name, buffer in model.named_buffers():
@@ -131,15 +134,16 @@ class Engine:
             self.schedule.release_all()
 
     def _check_parameters(self) -> None:
-        for name, param in self.model.named_parameters():
-            if param not in self.places:
+        for param in _parameters_of(self.model):
+            if (place := self.places.get(param)) is None:
                 change = "added or replaced"
-            elif param.requires_grad and not (bucket := self.places[param][0]).layout.trainable:
+            elif param.requires_grad and not place[0].layout.trainable:
                 change = "unfrozen"
-            elif param.requires_grad and param.dtype != bucket.layout.compute_dtype:
+            elif param.requires_grad and param.dtype != place[0].layout.compute_dtype:
                 change = "cast"
             else:
                 continue
+            name = next(name for name, each in self.model.named_parameters() if each is param)
             raise Unsupported(
                 f"{name} was {change} after the model was wrapped, so its gradient would never be "
                 "reduced: make the change first, then wrap the model"
@@ -163,6 +167,17 @@ class Engine:
                 "yet: load them with dp.load, or set them in the init= function of dp.parallelize"
             )
         self._first_forward.remove()
+
+
+def _parameters_of(model: nn.Module) -> list[nn.Parameter]:
+    """`model.parameters()` with repeats. That builds every name, which shows twice a step."""
+    modules, seen = [model], {model}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return [p for module in modules for p in module._parameters.values() if p is not None]
 
 
 def find_engine(module: nn.Module) -> Engine | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 _ALIGNMENT = 16  # bytes: GPU kernels slow down on weights that start elsewhere
+_SMALL = 5 * 2**20  # bytes: a collective of its own for less costs more than it hides
 
 Kind = tuple[torch.dtype, torch.dtype, torch.dtype, bool]  # what a bucket's parameters share
 
@@ -59,6 +61,10 @@ class Layout:
     slots: list[Slot] = field(default_factory=list)
     numel: int = 0
 
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
     def add(self, name: str, param: nn.Parameter) -> None:
         offset = round_up(self.numel, _ALIGNMENT // self.compute_dtype.itemsize)
         self.slots.append(Slot(name, param, offset))
@@ -87,23 +93,32 @@ def assign_buckets(
     capacity: float,
     compute_dtypes: Mapping[nn.Parameter, torch.dtype],
     label_suffix: str = "",
+    *,
+    sharded_weights: bool,
 ) -> list[Layout]:
     """Cut the parameters, in the model's order, into buckets of at most `capacity` bytes.
 
     A bucket never spans units. A parameter larger than `capacity` gets one to itself.
+
+    Backward ends at the model's first parameters, and nothing is left to hide their reduction.
+    So a bucket also ends where this tail does, unless its unit is gathered and reduced as one.
     """
     unnamed = {module: name for name, module in model.named_modules() if name}
     owners = _owners(model, set(units))
     layouts: list[Layout] = []
-    filling: dict[Kind, Layout] = {}
+    filling: dict[tuple[nn.Module, Kind], Layout] = {}
+    tail = math.inf if sharded_weights else max(capacity / 5, _SMALL)
+    passed = 0
     for name, param in model.named_parameters():
         unit, kind = owners[param], _kind(param, compute_dtypes.get(param))
-        if layouts and layouts[-1].unit is not unit:
-            filling.clear()
-        layout = filling.get(kind)
-        if layout is None or (layout.numel + param.numel()) * param.element_size() > capacity:
+        leaves_tail = passed <= tail < passed + param.nbytes
+        passed += param.nbytes
+        layout = filling.get((unit, kind))
+        # A bucket that resumes after other units waits for them, so it may only be a small one.
+        room = capacity if layouts and layouts[-1].unit is unit else min(capacity, _SMALL)
+        if layout is None or leaves_tail or layout.nbytes + param.nbytes > room:
             label = f"unit {unnamed.pop(unit)}" if unit in unnamed else f"bucket {name}"
-            layout = filling[kind] = Layout(unit, label + label_suffix, *kind)
+            layout = filling[unit, kind] = Layout(unit, label + label_suffix, *kind)
             layouts.append(layout)
         layout.add(name, param)
     return layouts
