@@ -40,7 +40,7 @@ def cast_inputs(
         if weight is not None and weight in dtypes and _is_stock_layer(module):
             module.register_forward_pre_hook(partial(_cast_first_input, dtypes[weight]))
         if weight is not None and autocast is not None:
-            around_forward(module, autocast.if_outermost)
+            around_forward(module, autocast.enter, unless=autocast.is_entered)
 
 
 def _is_stock_layer(module: nn.Module) -> bool:
@@ -55,9 +55,12 @@ class _Autocast:
     def __init__(self, device_type: str, dtype: torch.dtype) -> None:
         self._device_type, self._dtype, self._entered = device_type, dtype, False
 
+    def is_entered(self) -> bool:
+        return self._entered
+
     @contextmanager
-    def if_outermost(self, _inputs: object) -> Iterator[None]:
-        if self._entered or in_backward():  # checkpointing restores autocast as it was
+    def enter(self, _inputs: object) -> Iterator[None]:
+        if in_backward():  # checkpointing restores autocast as it was
             yield
             return
         self._entered = True

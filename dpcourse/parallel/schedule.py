@@ -7,13 +7,15 @@ parameters a rank happened to use.
 Autograd tells us how far it has got each time it unpacks a saved tensor. A weight is saved as a
 note of where it lay, not as a tensor, and so releasing its bucket really frees the memory.
 
-With three blocks and one unit of prefetch (the parameters outside any unit are there throughout):
+With four blocks and one unit of prefetch (the parameters outside any unit are there throughout):
 
     running      needed   on its way   released   reduced
     forward 0    0        1
     forward 1    1        2            0
-    forward 2    2                     1
-    backward 2   2        1                                  (2 was kept)
+    forward 2    2        3            1
+    forward 3    3                                           (2 stays)
+    backward 3   3                                           (3 has stayed too)
+    backward 2   2        1            3          3
     backward 1   1        0            2          2
     backward 0   0                     1          1
     the end                            0          0
@@ -74,6 +76,7 @@ class Rewind:
     positions: dict[Trace, int] = field(default_factory=dict)
     needed: list[Zero3Bucket] = field(default_factory=list)
     ahead: list[Zero3Bucket] = field(default_factory=list)
+    spent: Tensor | None = None  # the buffer of the gradient that was last queued for reduction
 
 
 class Schedule:
@@ -103,8 +106,10 @@ class Schedule:
         self._to_reduce: list[Zero3Bucket] = []
         reducer.eager, reducer.on_end = False, self._end_backward
         for module in model.modules():
-            if module is model or module in self._owned or module._parameters:
-                around_forward(module, partial(self._forward, module))
+            if module in self._owned:
+                around_forward(module, partial(self._call, module))
+            elif module is model or module._parameters:  # the user may call it from outside
+                around_forward(module, partial(self._call, module), unless=self._is_running)
 
     def saving_weights(self) -> AbstractContextManager[None]:
         """For code outside the model that differentiates through gathered weights."""
@@ -117,11 +122,16 @@ class Schedule:
         self._rewind = None
         self._hold()
 
-    def _hold(self, spent: list[Tensor] | None = None) -> None:
-        """Gather what is needed now or soon, and release all else.
+    def _hold(self) -> None:
+        """Gather what is needed now or soon, and release all else."""
+        needed, ahead = self._want()
+        for bucket in ahead:
+            bucket.start_gather()
+        for bucket in needed:
+            bucket.gather()
 
-        Backward passes `spent`: then due gradients are reduced, and prefetches reuse their buffers.
-        """
+    def _want(self) -> tuple[list[Zero3Bucket], list[Zero3Bucket]]:
+        """Release what is not wanted, start on what is needed now, and say what is ahead."""
         needed, ahead = _buckets_of(self._running), self._ahead
         if self._rewind is not None:
             needed, ahead = needed + self._rewind.needed, ahead + self._rewind.ahead
@@ -132,22 +142,7 @@ class Schedule:
         self._wanted = wanted
         for bucket in needed:  # first in the queue, since compute is waiting for these
             bucket.start_gather()
-        if spent is not None:
-            self._reduce_finished(spent)
-        for bucket in ahead:
-            bucket.start_gather(spent)
-        for bucket in needed:
-            bucket.gather()
-
-    def _reduce_finished(self, spent: list[Tensor]) -> None:
-        """Queue the reductions that are due, and leave the last one's buffer in `spent`."""
-        due, self._to_reduce = self._to_reduce, []
-        for bucket in due:
-            grads = bucket.grads
-            if self._reducer.reduce_if_full(bucket):
-                spent[:] = [] if grads is None else [grads]
-            else:
-                self._to_reduce.append(bucket)
+        return needed, ahead
 
     def _demand(self, bucket: Zero3Bucket) -> bool:
         """Gather a bucket that the schedule did not foresee, if a pass is running."""
@@ -164,11 +159,8 @@ class Schedule:
 
     # Forward
 
-    def _forward(self, module: nn.Module, inputs: Any) -> AbstractContextManager[None]:
-        # A module that is no unit matters only when the user calls it from outside the model.
-        if self._running and module not in self._owned:
-            return nullcontext()
-        return self._call(module, inputs)
+    def _is_running(self) -> bool:
+        return bool(self._running)
 
     @contextmanager
     def _call(self, module: nn.Module, inputs: Any) -> Iterator[None]:
@@ -215,11 +207,12 @@ class Schedule:
         self._ahead = self._buckets_of_units(following)
 
     def _is_needed_first(self, module: nn.Module, outermost: bool) -> bool:
-        """Whether backward will want this module's weights the moment it starts."""
+        """Whether backward will need this module's weights, or prefetch them, as it starts."""
         if outermost:
             return module is self._model
-        trace = self._trace
-        return len(trace.units) == len(trace.expected) and trace.expected[-1] is module
+        expected, position = self._trace.expected, len(self._trace.units) - 1
+        among_last = 0 <= len(expected) - 1 - position <= self._prefetch
+        return among_last and expected[position] is module
 
     def _record(self, began: Call | None = None, ended: Call | None = None) -> None:
         running = tuple(call for call in self._running if call.recorded)
@@ -251,7 +244,6 @@ class Schedule:
         """Step back through the trace to the stretch that created autograd's node `node`."""
         assert rewind.trace is not None
         steps, position = rewind.trace.steps, rewind.positions[rewind.trace]
-        spent: list[Tensor] = []
         while position == len(steps) or (position > 0 and steps[position].first_node > node):
             if position < len(steps) and (call := steps[position].began) and rewind.trains:
                 self._finish_call(call)
@@ -262,7 +254,26 @@ class Schedule:
                 rewind.ahead = _buckets_of(islice(filter(None, coming), self._prefetch))
                 for bucket in rewind.needed:
                     self._kept.pop(bucket, None)
-                self._hold(spent if rewind.trains else None)
+                if rewind.trains:
+                    self._reduce_and_hold(rewind)
+                else:
+                    self._hold()
+        rewind.spent = None
+
+    def _reduce_and_hold(self, rewind: Rewind) -> None:
+        """Queue the due reductions before the prefetches, which can then land in a spent buffer."""
+        _, ahead = self._want()
+        due, self._to_reduce = self._to_reduce, []
+        for bucket in due:
+            grads = bucket.grads
+            if self._reducer.reduce_if_full(bucket):
+                rewind.spent = grads
+            else:
+                self._to_reduce.append(bucket)
+        for bucket in ahead:
+            if bucket.start_gather(rewind.spent):
+                rewind.spent = None
+        self._hold()
 
     def _finish_call(self, call: Call) -> None:
         self._calls_left.subtract(call.buckets)

@@ -12,7 +12,9 @@ from torch import nn
 
 
 def around_forward(
-    module: nn.Module, context: Callable[[Any], AbstractContextManager[object]]
+    module: nn.Module,
+    context: Callable[[Any], AbstractContextManager[object]],
+    unless: Callable[[], bool] = lambda: False,
 ) -> None:
     """`context` is given the call's inputs. Unlike a pair of hooks, it always gets to clean up."""
     forward = module.forward
@@ -27,6 +29,8 @@ def around_forward(
 
     @functools.wraps(forward)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if unless():
+            return forward(*args, **kwargs)
         stack = enter((args, kwargs))
         try:
             return forward(*args, **kwargs)

@@ -41,15 +41,19 @@ class Zero3Bucket(Zero2Bucket):
         self._hollow_out()
         self.weights = None
 
-    def start_gather(self, spent: list[Tensor] | None = None) -> None:
-        """Jobs run in order, so the weights may land in a buffer that an earlier job still uses."""
-        if self.weights is None and self._arriving is None:
-            dtype = self.weight_shard.dtype
-            if spent and spent[-1].dtype == dtype and self.numel <= len(spent[-1]) < 2 * self.numel:
-                flat = spent.pop()[: self.numel].data
-            else:
-                flat = self.allocate(dtype)
-            self._arriving = flat, self.comm.submit(self._gather, self.weight_shard, flat)
+    def start_gather(self, spent: Tensor | None = None) -> bool:
+        """Set the weights on their way unless they are, and say whether they will land in `spent`.
+
+        Jobs run in order, so that may be a buffer which an earlier job still uses.
+        """
+        if self.weights is not None or self._arriving is not None:
+            return False
+        dtype, numel = self.weight_shard.dtype, self.numel
+        if spent is not None and not (spent.dtype == dtype and numel <= len(spent) < 2 * numel):
+            spent = None
+        flat = self.allocate(dtype) if spent is None else spent[:numel].data
+        self._arriving = flat, self.comm.submit(self._gather, self.weight_shard, flat)
+        return spent is not None
 
     def gather(self) -> Tensor:
         """Wait for the whole weights, and point the parameters at them."""

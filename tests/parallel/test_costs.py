@@ -61,7 +61,7 @@ class Trainer:
         return sent / (4 * self.psi * (dp.world_size() - 1) / dp.world_size())
 
 
-KEPT = 1 / DEPTH  # the last unit stays gathered
+KEPT = 2 / DEPTH  # the last unit stays gathered, and the one that backward prefetches first
 LAPS = [
     (0, {}, 2),
     (1, {}, 2),
@@ -83,7 +83,8 @@ def test_bytes_of_a_step(device, ranks):
         (2, {}, (3, True), 2),
         (3, {}, (3, False), 3 * (3 - KEPT)),
         (3, {}, (3, True), 3 * (2 - KEPT) + 1),
-        (3, {"prefetch": 0}, (), 3 - KEPT),
+        (3, {"prefetch": 0}, (), 3 - 1 / DEPTH),
+        (3, {"prefetch": 2}, (), 3 - 3 / DEPTH),
         (3, {"change": checkpointed}, (), 3 - KEPT),
         (3, {"change": lambda model: model[:4].requires_grad_(False)}, (), 2.5 - KEPT),
         (2, {"compute_dtype": torch.bfloat16}, (), 1.5),

@@ -59,6 +59,6 @@ def test_bytes_within_1_percent_and_state_within_5(world_size):
     ]
     results = dp.run(lambda: [measure(job) for job in jobs], world_size=world_size, device="cpu")
     for job, (sent, held) in zip(jobs, results[0], strict=True):
-        plan = dp.plan(LAYERS * LAYER, world_size, kept_params=LAYER, **job)
+        plan = dp.plan(LAYERS * LAYER, world_size, kept_params=2 * LAYER, **job)
         assert sent == pytest.approx(plan.wire_bytes, rel=0.01), job
         assert held == pytest.approx(plan.state_bytes, rel=0.05), job
