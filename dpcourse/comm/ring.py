@@ -59,11 +59,15 @@ class Ring:
         running = chunks[self.rank - 1]
         for hop in range(self.size - 1):
             index = (self.rank - hop - 2) % self.size
-            for part, incoming in self.stream(running, chunks[index], keep=False):
-                total = torch.add(chunks[index][part], incoming, out=sums[index][part])
+            for total in self._pass_on(running, chunks[index], sums[index]):
                 if index == self.rank:
                     yield divide(total, divisor)
             running = sums[index]
+
+    def _pass_on(self, send: Tensor, own: Tensor, total: Tensor) -> Iterator[Tensor]:
+        """Send one running sum, and add `own` to the one that arrives while it is in the cache."""
+        for part, incoming in self.stream(send, own, keep=False):
+            yield torch.add(own[part], incoming, out=total[part])
 
     def all_gather(self, chunks: Sequence[Tensor], after: Iterable[object] = ()) -> None:
         """Fill every chunk r from rank r. Sends (d-1)/d of the chunks.
