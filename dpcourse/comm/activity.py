@@ -114,8 +114,6 @@ class Activity:
 
     operation: Operation | None = None
     needs: tuple[Need, ...] = ()
-    waiting_since: float | None = None
-    last_finished: Operation | None = None
     failure: BaseException | None = None  # set with `operation` and `needs` left as they were
     disagreement: Disagreement | None = None  # behind the latest `OutOfStep`
     # Headers posted, by peer. A `Need` beyond the peer's own count cannot be met until it moves.
@@ -124,20 +122,19 @@ class Activity:
 
     @contextmanager
     def doing(self, operation: Operation) -> Iterator[None]:
-        self.operation, self.failure = operation, None
-        self.needs, self.waiting_since = (), None
+        self.operation, self.needs, self.failure = operation, (), None
         try:
             yield
         except BaseException as error:
             self.failure = error
             raise
-        self.operation, self.last_finished = None, operation
+        self.operation = None
 
     @contextmanager
     def waiting(self, needs: tuple[Need, ...]) -> Iterator[None]:
         """Wrap the backend's calls, so that its errors name the operation and the user's line."""
-        started, enclosing = time.monotonic(), (self.needs, self.waiting_since)
-        self.needs, self.waiting_since = needs, started
+        started, enclosing = time.monotonic(), self.needs
+        self.needs = needs
         try:
             yield
         except RuntimeError as error:
@@ -148,4 +145,4 @@ class Activity:
                 f"{self.operation} at {site or 'an unknown line'} {cause} after "
                 f"{time.monotonic() - started:.1f} s of waiting for rank {peers}"
             ) from error
-        self.needs, self.waiting_since = enclosing
+        self.needs = enclosing
