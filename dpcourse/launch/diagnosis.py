@@ -208,11 +208,10 @@ def _timeout(ranks: Ranks, timeout: float) -> Verdict | None:
     for state in idle:
         if state.frozen:
             return Verdict(state.rank, "frozen", f"is frozen: it does not answer, and {waited}")
-    # A rank that came just too late finds the sockets closed, and looks like one more victim.
-    late = [s for s in reached if s.nature == "cut off" and s.status.needs and not s.earlier.needs]
-    for state in [state for state in idle if not state.done] + late:
-        where = f" at {state.status.site}" if state.status.site and not state.done else ""
-        return Verdict(state.rank, "stuck", f"is stuck or slow{where}: {waited}", patience)
+    absent = [(state.rank, state.status) for state in idle if not state.done]
+    for rank, seen in absent or _latecomers(victim, reached, ranks):
+        where = f" at {seen.site}" if seen.site else ""
+        return Verdict(rank, "stuck", f"is stuck or slow{where}: {waited}", patience)
     if returned:
         return _returned(returned[0].rank, victim)
 
@@ -230,7 +229,26 @@ def _timeout(ranks: Ranks, timeout: float) -> Verdict | None:
 def _is_waiting(state: RankState) -> bool:
     if state.nature is not None:
         return True
-    return not state.frozen and not state.done and bool(state.status.needs or state.status.raw_call)
+    return not state.frozen and not state.done and state.status.waits
+
+
+def _latecomers(victim: RankState, reached: Ranks, ranks: Ranks) -> list[tuple[int, Status]]:
+    """Ranks that ran other code near the end of the victim's wait, and where; the longest first.
+
+    One that came just too late looks like one more victim now, so only the lead-up can tell.
+    """
+    # Also the peers of needs that count as met: a latecomer's header may have come in vain.
+    suspects = {s.rank for s in reached} | {need.peer for s in reached for need in s.status.needs}
+    away = {
+        rank: [
+            own
+            for own, victims in zip(ranks[rank].lead_up, victim.lead_up, strict=True)
+            if victims.waits and own.phase == "running" and not own.waits
+        ]
+        for rank in sorted(suspects)
+    }
+    longest_first = sorted(away, key=lambda rank: -len(away[rank]))
+    return [(rank, away[rank][-1]) for rank in longest_first if away[rank]]
 
 
 def _suspension(ranks: Ranks, timeout: float) -> Verdict | None:

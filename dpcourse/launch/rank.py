@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import faulthandler
 import importlib
 import multiprocessing
 import os
@@ -30,7 +29,7 @@ import torch.distributed as dist
 
 from dpcourse.comm.activity import Activity, is_users, short_path
 from dpcourse.comm.world import world
-from dpcourse.launch import group, shipping
+from dpcourse.launch import dumps, group, shipping
 from dpcourse.launch.channel import Channel
 from dpcourse.launch.job import Job
 from dpcourse.launch.stacks import Frame, frames_of
@@ -96,9 +95,7 @@ def _become_fresh(job: Job, rank: int) -> None:
     multiprocessing.current_process()._config["tempdir"] = str(job.folder)  # type: ignore[attr-defined]
 
     _print_by_line()
-    stacks = os.open(job.stack_file(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    faulthandler.enable(stacks)
-    faulthandler.register(signal.SIGUSR2, stacks)
+    dumps.enable(job.stack_file(rank))
 
 
 def _print_by_line() -> None:

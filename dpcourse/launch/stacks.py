@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import linecache
 import os
-import re
 import traceback
 from collections.abc import Iterable, Mapping
 from types import FrameType
@@ -37,18 +36,11 @@ def frames_of(frame: FrameType | None) -> tuple[Frame, ...]:
     while frame is not None:
         frames.append(Frame.of(frame))
         frame = frame.f_back
-    return _trimmed(reversed(frames))
+    return trimmed(reversed(frames))
 
 
 def frames_of_error(error: BaseException) -> tuple[Frame, ...]:
-    return _trimmed(Frame.of(*entry) for entry in traceback.walk_tb(error.__traceback__))
-
-
-def frames_of_dump(dump: str) -> tuple[Frame, ...]:
-    """The main thread's stack in what `faulthandler` wrote. It lists that thread last."""
-    main_thread = re.split(r"^(?:Current thread|Thread) 0x.*$", dump, flags=re.MULTILINE)[-1]
-    found = re.findall(r'File "(.*)", line (\d+) in (.*)', main_thread)
-    return _trimmed(Frame(file, int(line), name) for file, line, name in reversed(found))
+    return trimmed(Frame.of(*entry) for entry in traceback.walk_tb(error.__traceback__))
 
 
 def users_line(stack: Iterable[Frame]) -> CallSite | None:
@@ -100,7 +92,7 @@ def _shown(file: str) -> bool:
     return not file.startswith(_LAUNCHER) and not file.endswith(_PLUMBING)
 
 
-def _trimmed(frames: Iterable[Frame]) -> tuple[Frame, ...]:
+def trimmed(frames: Iterable[Frame]) -> tuple[Frame, ...]:
     kept: list[Frame] = []
     for frame in frames:
         if frame.file == _LAUNCHER + "rank.py":

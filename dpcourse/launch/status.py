@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import traceback
+from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -18,6 +19,7 @@ from dpcourse.launch.stacks import Frame
 _TIMED_OUT = re.compile(r"timed out|wait timeout|operation timeout", re.IGNORECASE)
 _CLOSED = re.compile(r"connection (closed|reset)|broken pipe|pair closure|socket.*closed", re.I)
 _LONGEST_TEXT = 20_000
+_SURVEYS_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,18 @@ class Status:
     def raw_call(self) -> str | None:
         return None if self.operation else stacks.raw_call(self.stack)
 
+    @property
+    def waits(self) -> bool:
+        return bool(self.needs or self.raw_call)
+
 
 @dataclass(eq=False)
 class RankState:
     rank: int
     status: Status = field(default_factory=lambda: Status("starting"))
     earlier: Status = field(default_factory=lambda: Status("starting"))  # the one before
+    # Its status at each of the last surveys before the run failed. Entries line up across ranks.
+    lead_up: deque[Status] = field(default_factory=lambda: deque(maxlen=_SURVEYS_KEPT))
     pid: int | None = None
     exit_code: int | None = None
     stopped_at: float | None = None  # by a signal

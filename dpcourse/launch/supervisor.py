@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import selectors
-import signal
 import socket
 import sys
 import time
@@ -13,7 +12,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from dpcourse.launch import server, settings, stacks
+from dpcourse.launch import dumps, server, settings
 from dpcourse.launch.channel import Channel, socket_pair
 from dpcourse.launch.diagnosis import Verdict, diagnose, unmet_needs
 from dpcourse.launch.job import Event, Job, Order
@@ -98,6 +97,7 @@ class Supervisor:
                 raise RuntimeError(
                     f"dp.run lost the process that starts ranks\n{self._server.log()}"
                 )
+            self._extend_lead_up()
             self._dismiss_if_awaited()
             self._show_progress()
             self._survey()
@@ -117,6 +117,12 @@ class Supervisor:
             if state.pid and not state.done and state.exit_code is None and state.asked_at is None:
                 state.asked_at = time.monotonic()
                 self._tell([state], "report")
+
+    def _extend_lead_up(self) -> None:
+        """Unless a wait has failed already: in a queued job, that is raised only later."""
+        if not any(state.status.interrupted and state.status.needs for state in self.ranks):
+            for state in self.ranks:
+                state.lead_up.append(state.status)
 
     def _dismiss_if_awaited(self) -> None:
         """A wait without a header does not say whether it is for a rank that has returned. So let
@@ -150,18 +156,11 @@ class Supervisor:
             state.frozen = silent(state)
 
     def _recover_stacks(self) -> None:
-        """`faulthandler` writes a rank's stack when it crashes, or on a signal, without the GIL."""
-        frozen = [state.pid for state in self.ranks if state.frozen and state.pid]
-        for pid in frozen:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGUSR2)
-                os.kill(pid, signal.SIGCONT)  # it may run on, but nobody listens any more
-        if frozen:
-            time.sleep(_TO_CATCH_UP)
+        """Of ranks that crashed or froze. A stopped one runs on, but nobody listens any more."""
+        frozen = {s.pid: self.job.stack_file(s.rank) for s in self.ranks if s.frozen and s.pid}
+        dumps.request(frozen, _TO_ANSWER)
         for state in self.ranks:
-            file = self.job.stack_file(state.rank)
-            dump = file.read_text(errors="replace") if file.exists() else ""
-            if stack := stacks.frames_of_dump(dump):
+            if stack := dumps.read(self.job.stack_file(state.rank)):
                 state.status = replace(state.status, stack=stack, operation=None, needs=())
 
     def _show_progress(self) -> None:

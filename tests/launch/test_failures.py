@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -134,13 +135,61 @@ def test_never_comes(fault, kind, line):
     assert_the_others_wait(error)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can signal one thread")
+def test_a_stopped_rank_shows_the_line_that_it_stopped_at():
+    def fn():
+        for _ in range(64):  # any of which could take a signal meant for the whole process
+            threading.Thread(target=sleep, daemon=True).start()
+        stop()
+        sleep()
+
+    error = failure(fn, world_size=7, timeout=SHORT)
+    assert all("SIGSTOP" in row for row in error.rows)
+
+
 def test_is_stopped_while_nobody_waits_for_it():
     error = failure(stop, world_size=1, timeout=1)
     assert error.kind == "frozen"
 
 
-def test_comes_just_too_late():
-    error = failure(step, lambda: time.sleep(SHORT + 0.2), timeout=SHORT)
+@pytest.mark.parametrize("cleanup", [0, 0.1])
+@pytest.mark.parametrize("reduce", [dp.ring_all_reduce, dist.all_reduce], ids=["ours", "raw"])
+def test_comes_just_too_late(reduce, cleanup, tmp_path):
+    gave_up = tmp_path / "gave up"
+
+    def fn():
+        while dp.rank() == 2 and not gave_up.exists():
+            time.sleep(0.01)
+        try:
+            reduce(torch.ones(8))
+        finally:
+            gave_up.touch()
+            time.sleep(cleanup * (dp.rank() == 2))
+
+    error = failure(fn, timeout=SHORT)
+    assert (error.rank, error.kind) == (2, "stuck")
+    assert "test_failures.py, line" in error.summary
+
+
+def test_comes_just_too_late_for_a_job_whose_error_is_raised_later(tmp_path):
+    gave_up = tmp_path / "gave up"
+
+    def job():
+        try:
+            dp.ring_all_reduce(torch.ones(8))
+        finally:
+            gave_up.touch()
+
+    def fn():
+        while dp.rank() == 2 and not gave_up.exists():
+            time.sleep(0.01)
+        handle = dp.communicator().submit(job)
+        while not gave_up.exists():
+            time.sleep(0.01)
+        time.sleep(1.5)  # longer than the lead-up that the supervisor keeps
+        handle.wait()
+
+    error = failure(fn, world_size=3, timeout=SHORT)
     assert (error.rank, error.kind) == (2, "stuck")
 
 
