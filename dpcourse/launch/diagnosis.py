@@ -208,8 +208,9 @@ def _timeout(ranks: Ranks, timeout: float) -> Verdict | None:
     for state in idle:
         if state.frozen:
             return Verdict(state.rank, "frozen", f"is frozen: it does not answer, and {waited}")
-    absent = [(state.rank, state.status) for state in idle if not state.done]
-    for rank, seen in absent or _latecomers(victim, reached, ranks):
+    absent = next(((state.rank, state.status) for state in idle if not state.done), None)
+    if slow := absent or _latecomer(victim, reached, ranks):
+        rank, seen = slow
         where = f" at {seen.site}" if seen.site else ""
         return Verdict(rank, "stuck", f"is stuck or slow{where}: {waited}", patience)
     if returned:
@@ -232,8 +233,8 @@ def _is_waiting(state: RankState) -> bool:
     return not state.frozen and not state.done and state.status.waits
 
 
-def _latecomers(victim: RankState, reached: Ranks, ranks: Ranks) -> list[tuple[int, Status]]:
-    """Ranks that ran other code near the end of the victim's wait, and where; the longest first.
+def _latecomer(victim: RankState, reached: Ranks, ranks: Ranks) -> tuple[int, Status] | None:
+    """The rank that ran other code for longest near the end of the victim's wait, and where.
 
     One that came just too late looks like one more victim now, so only the lead-up can tell.
     """
@@ -247,8 +248,8 @@ def _latecomers(victim: RankState, reached: Ranks, ranks: Ranks) -> list[tuple[i
         ]
         for rank in sorted(suspects)
     }
-    longest_first = sorted(away, key=lambda rank: -len(away[rank]))
-    return [(rank, away[rank][-1]) for rank in longest_first if away[rank]]
+    latest = max(away, key=lambda rank: len(away[rank]))
+    return (latest, away[latest][-1]) if away[latest] else None
 
 
 def _suspension(ranks: Ranks, timeout: float) -> Verdict | None:

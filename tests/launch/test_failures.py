@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import dpcourse as dp
+from tests.launch.processes import eventually
 
 HOUR = 3600
 SHORT = 3
@@ -158,7 +159,7 @@ def test_comes_just_too_late(reduce, cleanup, tmp_path):
     gave_up = tmp_path / "gave up"
 
     def fn():
-        while dp.rank() == 2 and not gave_up.exists():
+        while dp.rank() == 2 and not gave_up.exists():  # inline, for the report to name this file
             time.sleep(0.01)
         try:
             reduce(torch.ones(8))
@@ -181,11 +182,10 @@ def test_comes_just_too_late_for_a_job_whose_error_is_raised_later(tmp_path):
             gave_up.touch()
 
     def fn():
-        while dp.rank() == 2 and not gave_up.exists():
-            time.sleep(0.01)
+        if dp.rank() == 2:
+            assert eventually(gave_up.exists)
         handle = dp.communicator().submit(job)
-        while not gave_up.exists():
-            time.sleep(0.01)
+        assert eventually(gave_up.exists)
         time.sleep(1.5)  # longer than the lead-up that the supervisor keeps
         handle.wait()
 
