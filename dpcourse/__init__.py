@@ -1,6 +1,7 @@
 """Data-parallel training, built from sends and receives."""
 
 from dpcourse import measure
+from dpcourse.checkpoint import CheckpointError, export, load, save
 from dpcourse.comm.choose import fastest_all_reduce, fit_link
 from dpcourse.comm.communicator import communicator
 from dpcourse.comm.hierarchical import hierarchical_all_reduce
@@ -10,13 +11,12 @@ from dpcourse.comm.tree import tree_all_reduce
 from dpcourse.comm.world import device, rank, world_size
 from dpcourse.errors import Unsupported
 from dpcourse.launch import RankError, init, run
-from dpcourse.parallel.accumulation import accumulate
 from dpcourse.parallel.api import DDP, parallelize
-from dpcourse.parallel.checkpoint import CheckpointError, export, load, save
-from dpcourse.parallel.clipping import clip_grad_norm_
-from dpcourse.parallel.sampler import Loader
 from dpcourse.parallel.weights import check_replicas, full_state_dict, gathered
 from dpcourse.planner import plan
+from dpcourse.training.accumulate import accumulate
+from dpcourse.training.clipping import clip_grad_norm_
+from dpcourse.training.loader import Loader
 
 __all__ = [
     "DDP",

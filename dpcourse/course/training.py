@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 import dpcourse as dp
+from dpcourse.checkpoint.loading import read_extra
 from dpcourse.course.gpt import GPT, Block, next_token_loss, sample
 from dpcourse.course.text import Text, decode, encode
-from dpcourse.parallel.checkpoint.loading import read_extra
 
 COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WARM_UP_STEPS = 10

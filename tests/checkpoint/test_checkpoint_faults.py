@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import dpcourse as dp
-from dpcourse.parallel.checkpoint import files
-from tests.parallel.checkpointing import Job, assert_same
+from dpcourse.checkpoint import files
+from tests.checkpoint.checkpointing import Job, assert_same
 
 
 def outcome(action, *args):

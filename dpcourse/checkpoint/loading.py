@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from dpcourse.checkpoint import optimizer_state
+from dpcourse.checkpoint.files import MANIFEST
+from dpcourse.checkpoint.model_state import ModelState
+from dpcourse.checkpoint.randomness import set_random_state
+from dpcourse.checkpoint.sources import Checkpoint, Weights
+from dpcourse.checkpoint.together import CheckpointError, from_each_rank, together
 from dpcourse.comm.world import rank
-from dpcourse.parallel.checkpoint import optimizer_state
-from dpcourse.parallel.checkpoint.files import MANIFEST
-from dpcourse.parallel.checkpoint.holdings import Holdings
-from dpcourse.parallel.checkpoint.randomness import set_random_state
-from dpcourse.parallel.checkpoint.sources import Checkpoint, Weights
-from dpcourse.parallel.checkpoint.together import CheckpointError, from_each_rank, together
 
 
 @torch.no_grad()
@@ -34,12 +34,12 @@ def load(
     file or only the model has are passed over.
     """
     with together("load"):
-        source, holdings = _open(Path(path).expanduser()), Holdings(model)
-        _check_fit(source, holdings, strict)
+        source, local = _open(Path(path).expanduser()), ModelState(model)
+        _check_fit(source, local, strict)
         if optimizer is not None:
             if not isinstance(source, Checkpoint):
                 raise CheckpointError(f"{path} holds weights alone: pass optimizer=None")
-            optimizer_state.check(source, optimizer, holdings)
+            optimizer_state.check(source, optimizer, local)
             random_state = _random_state(source)
     # Each save names its folder at random, so the name tells one checkpoint from another.
     identity = source.parts[0].parent.name if isinstance(source, Checkpoint) else "weights"
@@ -47,13 +47,13 @@ def load(
         raise CheckpointError(f"other ranks are loading another checkpoint than {path}")
 
     with together("load"):
-        for holding in holdings.parameters.values():
-            if any(name in source.shapes for name in holding.names):
-                holding.load(source.whole(holding, holding.computed_with))
-        holdings.load_rest({n: source.other(n) for n in holdings.rest if n in source.shapes})
+        for entry in local.parameters.values():
+            if any(name in source.shapes for name in entry.names):
+                entry.load(source.whole(entry, entry.computed_with))
+        local.load_rest({n: source.other(n) for n in local.rest if n in source.shapes})
         if optimizer is not None:
             assert isinstance(source, Checkpoint)
-            optimizer_state.restore(source, optimizer, holdings)
+            optimizer_state.restore(source, optimizer, local)
             set_random_state(random_state)
     return source.extra
 
@@ -70,10 +70,10 @@ def _open(path: Path) -> Checkpoint | Weights:
     return Weights(path) if os.path.isfile(path) else Checkpoint(path)
 
 
-def _check_fit(source: Checkpoint | Weights, holdings: Holdings, strict: bool) -> None:
+def _check_fit(source: Checkpoint | Weights, local: ModelState, strict: bool) -> None:
     wanted: list[tuple[list[str], Any]] = [
-        *((holding.names, holding.slot.shape) for holding in holdings.parameters.values()),
-        *(([name], getattr(value, "shape", None)) for name, value in holdings.rest.items()),
+        *((entry.names, entry.slot.shape) for entry in local.parameters.values()),
+        *(([name], getattr(value, "shape", None)) for name, value in local.rest.items()),
     ]
     problems = []
     for names, shape in wanted:  # one name of a tied parameter is enough

@@ -4,8 +4,8 @@ What is stored is runs of each parameter's elements, by the parameter's name. Bu
 stages leave no trace, so they need not be the same when it is loaded.
 """
 
-from dpcourse.parallel.checkpoint.loading import load
-from dpcourse.parallel.checkpoint.saving import export, save
-from dpcourse.parallel.checkpoint.together import CheckpointError
+from dpcourse.checkpoint.loading import load
+from dpcourse.checkpoint.saving import export, save
+from dpcourse.checkpoint.together import CheckpointError
 
 __all__ = ["CheckpointError", "export", "load", "save"]

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import dpcourse as dp
-from tests.parallel.checkpointing import Job, Net, assert_same
+from tests.checkpoint.checkpointing import Job, Net, assert_same
 
 LAYOUTS = [{"stage": stage} for stage in ("DDP", 0, 1, 2, 3)]
 FORMAT_1 = Path(__file__).parent / "checkpoint_format_1"

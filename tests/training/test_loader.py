@@ -3,7 +3,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 import dpcourse as dp
-from dpcourse.parallel.sampler import Loader
+from dpcourse.training.loader import Loader
 
 DATA = list(range(50))
 

@@ -12,11 +12,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from dpcourse.checkpoint import files
+from dpcourse.checkpoint.model_state import ParamState
+from dpcourse.checkpoint.together import CheckpointError
+from dpcourse.checkpoint.values import DTYPES, decode
 from dpcourse.comm.world import rank
-from dpcourse.parallel.checkpoint import files
-from dpcourse.parallel.checkpoint.holdings import Holding
-from dpcourse.parallel.checkpoint.together import CheckpointError
-from dpcourse.parallel.checkpoint.values import DTYPES, decode
 
 _REMAP_AFTER = 8 * 2**20  # bytes
 
@@ -87,13 +87,13 @@ class Checkpoint:
         return self.rest[name] if name in self.rest else self._read(name, None, None)
 
     def whole(
-        self, holding: Holding, needed: range, state: tuple[str, torch.dtype] | None = None
+        self, entry: ParamState, needed: range, state: tuple[str, torch.dtype] | None = None
     ) -> Tensor:
         """The parameter's weights or `state`, in its shape. Only `needed` elements need be set."""
-        name = next(name for name in holding.names if name in self.shapes)
+        name = next(name for name in entry.names if name in self.shapes)
         if name in self.rest:
             return self.other(name)  # type: ignore[no-any-return]
-        same_order = tuple(self._parameters[name]["strides"]) == holding.slot.strides
+        same_order = tuple(self._parameters[name]["strides"]) == entry.slot.strides
         return self._read(name, needed if same_order else None, state)
 
     def _read(
@@ -145,8 +145,8 @@ class Weights:
     def other(self, name: str) -> Tensor:
         return self._files.tensor(self._homes[name], name)
 
-    def whole(self, holding: Holding, needed: range) -> Tensor:
-        return self.other(next(name for name in holding.names if name in self.shapes))
+    def whole(self, entry: ParamState, needed: range) -> Tensor:
+        return self.other(next(name for name in entry.names if name in self.shapes))
 
 
 def _indexed(index: Path) -> list[Path]:

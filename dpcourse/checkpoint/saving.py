@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dpcourse.checkpoint import files, optimizer_state
+from dpcourse.checkpoint.model_state import ModelState
+from dpcourse.checkpoint.randomness import random_state
+from dpcourse.checkpoint.together import together
+from dpcourse.checkpoint.values import encode
 from dpcourse.comm.world import rank, world_size
 from dpcourse.errors import Unsupported
-from dpcourse.parallel.checkpoint import files, optimizer_state
-from dpcourse.parallel.checkpoint.holdings import Holdings
-from dpcourse.parallel.checkpoint.randomness import random_state
-from dpcourse.parallel.checkpoint.together import together
-from dpcourse.parallel.checkpoint.values import encode
 
 
 @torch.no_grad()
@@ -35,19 +35,19 @@ def save(
     """
     tensors: dict[str, Tensor] = {}
     with together("save"):
-        folder, holdings = Path(path).expanduser(), Holdings(model)
+        folder, local = Path(path).expanduser(), ModelState(model)
         record = {
             "extra": encode(extra, "extra", tensors),
-            "rest": encode(holdings.rest, "the model's state_dict()", tensors),
+            "rest": encode(local.rest, "the model's state_dict()", tensors),
             "random": encode(random_state(), "the random state", tensors),
         }
-        held = {f"weights/{h.name}": (h, h.master) for h in holdings.parameters.values()}
+        held = {f"weights/{e.name}": (e, e.master) for e in local.parameters.values()}
         described = None
         if optimizer is not None:
-            described, state = optimizer_state.describe(optimizer, holdings)
+            described, state = optimizer_state.describe(optimizer, local)
             held |= state
-        for stream, (holding, tensor) in held.items():
-            start, run = holding.share_to_write(tensor)
+        for stream, (entry, tensor) in held.items():
+            start, run = entry.run_to_write(tensor)
             if len(run):
                 tensors[f"{stream}/{start}"] = run.contiguous()
         if rank() == 0:  # what is the same on all ranks
@@ -55,12 +55,12 @@ def save(
             record["optimizer"] = encode(described, "the optimizer", tensors)
             record["parameters"] = [
                 {
-                    "names": holding.names,
-                    "shape": holding.slot.shape,
-                    "strides": holding.slot.strides,
-                    "dtype": str(holding.master.dtype),
+                    "names": entry.names,
+                    "shape": entry.slot.shape,
+                    "strides": entry.slot.strides,
+                    "dtype": str(entry.master.dtype),
                 }
-                for holding in holdings.parameters.values()
+                for entry in local.parameters.values()
             ]
     files.write(folder, tensors, record)
 
@@ -72,8 +72,8 @@ def export(path: str | os.PathLike[str], model: nn.Module) -> None:
     Rank 0 alone holds all the weights, on the CPU. Buffers are rank 0's.
     """
     with together("export"):
-        file, holdings = Path(path).expanduser(), Holdings(model)
-        for name, value in holdings.rest.items():
+        file, local = Path(path).expanduser(), ModelState(model)
+        for name, value in local.rest.items():
             if not isinstance(value, Tensor) or value.layout != torch.strided:
                 raise Unsupported(
                     f"{name} is not a dense tensor, so safetensors cannot hold it: use dp.save"
@@ -84,14 +84,14 @@ def export(path: str | os.PathLike[str], model: nn.Module) -> None:
         for name in names if rank() == 0 else ():  # a copy each: safetensors has no ties
             tensors[name] = whole.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
-    for bucket in holdings.buckets:
+    for bucket in local.buckets:
         for slot, whole in zip(bucket.slots, bucket.full_weights(), strict=True):
-            if slot.param in holdings.parameters:
-                keep(holdings.parameters[slot.param].names, whole)
-    for holding in holdings.parameters.values():
-        if holding.bucket is None:
-            keep(holding.names, holding.master)
-    for name, value in holdings.rest.items():
+            if slot.param in local.parameters:
+                keep(local.parameters[slot.param].names, whole)
+    for entry in local.parameters.values():
+        if entry.bucket is None:
+            keep(entry.names, entry.master)
+    for name, value in local.rest.items():
         keep([name], value.detach())
 
     with together("export"), files.naming(file, "write"):

@@ -23,8 +23,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from dpcourse.checkpoint.together import CheckpointError, from_each_rank, together
 from dpcourse.comm.world import rank, world_size
-from dpcourse.parallel.checkpoint.together import CheckpointError, from_each_rank, together
 
 FORMAT_VERSION = 1
 MANIFEST = "dpcourse-checkpoint.json"

@@ -17,7 +17,7 @@ from dpcourse.parallel.zero1 import Zero1Bucket
 
 
 @dataclass(eq=False)
-class Holding:
+class ParamState:
     """What this rank has of one parameter. Elements are counted in the order of its memory."""
 
     names: list[str]  # in the state dict; several if it is tied
@@ -49,7 +49,7 @@ class Holding:
         between_passes = isinstance(self.bucket, Zero1Bucket) and self.bucket.weights is None
         return self.own if between_passes else range(self.slot.numel)
 
-    def share_to_write(self, held: Tensor) -> tuple[int, Tensor]:
+    def run_to_write(self, held: Tensor) -> tuple[int, Tensor]:
         """A run of `held`, which is shaped like the master, and the number of its first element.
 
         The ranks that hold the same elements divide them, so that each is written once.
@@ -74,7 +74,7 @@ class Holding:
             self.bucket.load(self.slot, whole)
 
 
-class Holdings:
+class ModelState:
     """A model's state dict, split into its `parameters` and the `rest`, such as buffers."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -88,7 +88,7 @@ class Holdings:
             else:
                 self.rest[name] = value
 
-        self.parameters: dict[Tensor, Holding] = {}
+        self.parameters: dict[Tensor, ParamState] = {}
         for name, param in self.model.named_parameters():
             if param.is_meta or nn.parameter.is_lazy(param):
                 raise Unsupported(
@@ -96,12 +96,12 @@ class Holdings:
                     "or run a lazy model once"
                 )
             bucket, slot = engine.place_of(param) if engine else (None, Slot(name, param, 0))
-            self.parameters[param] = Holding(names[param] or [name], slot, bucket)
-        self.buckets = list(dict.fromkeys(h.bucket for h in self.parameters.values() if h.bucket))
+            self.parameters[param] = ParamState(names[param] or [name], slot, bucket)
+        self.buckets = list(dict.fromkeys(e.bucket for e in self.parameters.values() if e.bucket))
         for bucket in self.buckets:
             bucket.adopt_edits()
 
-    def groups_of(self, optimizer: torch.optim.Optimizer) -> list[list[Holding]]:
+    def groups_of(self, optimizer: torch.optim.Optimizer) -> list[list[ParamState]]:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"expected an optimizer or None, not {type(optimizer).__name__}")
         groups = [group["params"] for group in optimizer.param_groups]

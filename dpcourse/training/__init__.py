@@ -1,0 +1,1 @@
+"""What a training loop needs beside the model: accumulation, clipping and a loader."""
