@@ -3,16 +3,19 @@
 from dpcourse import measure
 from dpcourse.checkpoint import CheckpointError, export, load, save
 from dpcourse.comm.choose import fastest_all_reduce, fit_link
-from dpcourse.comm.communicator import communicator
-from dpcourse.comm.hierarchical import hierarchical_all_reduce
+from dpcourse.comm.direct import (
+    hierarchical_all_reduce,
+    ring_all_gather,
+    ring_all_reduce,
+    ring_reduce_scatter,
+    tree_all_reduce,
+)
 from dpcourse.comm.link import Link
-from dpcourse.comm.ring import ring_all_gather, ring_all_reduce, ring_reduce_scatter
-from dpcourse.comm.tree import tree_all_reduce
-from dpcourse.comm.world import device, rank, world_size
+from dpcourse.comm.world import communicator, device, rank, world_size
 from dpcourse.errors import Unsupported
 from dpcourse.launch import RankError, init, run
 from dpcourse.parallel.api import DDP, parallelize
-from dpcourse.parallel.weights import check_replicas, full_state_dict, gathered
+from dpcourse.parallel.interop.weights import check_replicas, full_state_dict, gathered
 from dpcourse.planner import plan
 from dpcourse.training.accumulate import accumulate
 from dpcourse.training.clipping import clip_grad_norm_

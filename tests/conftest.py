@@ -6,7 +6,13 @@ import torch
 SHARED_GPU = os.environ.get("DPCOURSE_SHARE_GPU") == "1"
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("simulated", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
 def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -21,7 +27,7 @@ def ranks(device):
     """
 
     def world_size(wanted, exactly=False):
-        if device == "cpu":
+        if device != "cuda":
             return wanted
         gpus = torch.cuda.device_count()
         if not exactly:

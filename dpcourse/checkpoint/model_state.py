@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dpcourse import _torch
 from dpcourse.comm.world import rank
 from dpcourse.errors import Unsupported
-from dpcourse.parallel.ddp import Bucket
-from dpcourse.parallel.engine import find_engine
+from dpcourse.parallel.bucket import Bucket
+from dpcourse.parallel.interop import edits, wrapped
 from dpcourse.parallel.layout import Slot
-from dpcourse.parallel.zero1 import Zero1Bucket
 
 
 @dataclass(eq=False)
@@ -23,30 +24,26 @@ class ParamState:
     names: list[str]  # in the state dict; several if it is tied
     slot: Slot
     bucket: Bucket | None  # None in a model that is not wrapped
+    master: Tensor  # with any edits that the user has made; for reading only
 
     @property
     def name(self) -> str:
         return self.names[0]
 
     @property
-    def master(self) -> Tensor:
-        return self.bucket.master(self.slot) if self.bucket else self.slot.param.detach()
-
-    @property
     def is_sharded(self) -> bool:
-        return isinstance(self.bucket, Zero1Bucket)
+        return self.bucket is not None and self.bucket.sharding.is_sharded
 
     @property
     def own(self) -> range:
         """The elements of which this rank has the master and the optimizer's state."""
-        if isinstance(self.bucket, Zero1Bucket):
-            return self.bucket.own_range(self.slot)
-        return range(self.slot.numel)
+        return self.bucket.sharding.own_range(self.slot) if self.bucket else range(self.slot.numel)
 
     @property
     def computed_with(self) -> range:
         """The elements of which this rank has a weight."""
-        between_passes = isinstance(self.bucket, Zero1Bucket) and self.bucket.weights is None
+        params = self.bucket.params if self.bucket else None
+        between_passes = params is not None and params.whole is None
         return self.own if between_passes else range(self.slot.numel)
 
     def run_to_write(self, held: Tensor) -> tuple[int, Tensor]:
@@ -57,29 +54,27 @@ class ParamState:
         flat = held if self.is_sharded else self.slot.flatten(held)
         if self.bucket is None:
             return 0, flat if rank() == 0 else flat[:0]
-        replicas = self.bucket.topology.replicas
+        replicas = self.bucket.mesh.replicas
         start, stop = (len(flat) * (replicas.rank + end) // replicas.size for end in (0, 1))
         return self.own.start + start, flat[start:stop]
 
     def piece_of(self, whole: Tensor) -> Tensor:
         """The part of a tensor shaped like the parameter that goes with the master."""
-        if isinstance(self.bucket, Zero1Bucket):
-            return self.bucket.piece_of(self.slot, whole)
-        return whole
+        return self.bucket.sharding.piece_of(self.slot, whole) if self.bucket else whole
 
     def load(self, whole: Tensor) -> None:
         if self.bucket is None:
             self.master.copy_(whole)
         else:
-            self.bucket.load(self.slot, whole)
+            edits.load(self.bucket, self.slot, whole, undoable=False)
 
 
 class ModelState:
     """A model's state dict, split into its `parameters` and the `rest`, such as buffers."""
 
     def __init__(self, model: nn.Module) -> None:
-        engine = find_engine(model)
-        self.model: nn.Module = getattr(model, "_orig_mod", model)  # through torch.compile
+        found = wrapped.find(model)
+        self.model = _torch.uncompiled(model)
         self.rest: dict[str, Any] = {}
         names: dict[Tensor, list[str]] = {param: [] for param in self.model.parameters()}
         for name, value in self.model.state_dict(keep_vars=True).items():
@@ -89,17 +84,19 @@ class ModelState:
                 self.rest[name] = value
 
         self.parameters: dict[Tensor, ParamState] = {}
+        masters = cache(edits.current_masters)
         for name, param in self.model.named_parameters():
             if param.is_meta or nn.parameter.is_lazy(param):
                 raise Unsupported(
                     f"{name} has no memory yet: give the model to dp.parallelize first, "
                     "or run a lazy model once"
                 )
-            bucket, slot = engine.place_of(param) if engine else (None, Slot(name, param, 0))
-            self.parameters[param] = ParamState(names[param] or [name], slot, bucket)
+            bucket, slot = (
+                wrapped.place_of(found.engine, param) if found else (None, Slot(name, param, 0))
+            )
+            master = masters(bucket)[slot] if bucket else param.detach()
+            self.parameters[param] = ParamState(names[param] or [name], slot, bucket, master)
         self.buckets = list(dict.fromkeys(e.bucket for e in self.parameters.values() if e.bucket))
-        for bucket in self.buckets:
-            bucket.adopt_edits()
 
     def groups_of(self, optimizer: torch.optim.Optimizer) -> list[list[ParamState]]:
         if not isinstance(optimizer, torch.optim.Optimizer):

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
+from dpcourse._torch import tree_leaves
 from dpcourse.checkpoint.model_state import ModelState, ParamState
 from dpcourse.checkpoint.sources import Checkpoint
 from dpcourse.checkpoint.together import CheckpointError
 from dpcourse.errors import Unsupported
-from dpcourse.parallel.optimizer import is_per_element
+from dpcourse.parallel.checks.elementwise import is_per_element
 
 # These choose the code that runs on this machine, or list the parameters. They are not restored.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -35,7 +35,9 @@ def describe(
         "whole": {},  # by parameter: entries such as its count of steps
         "per_element": {},  # by parameter: the dtypes of entries such as its momentum
         # An optimizer of the user's own may keep more, in its state or beside it.
-        "more_state": {key: value for key, value in packed["state"].items() if type(key) is str},
+        "more_state": {
+            key: value for key, value in packed["state"].items() if type(key) is not int
+        },
         "more": {key: value for key, value in packed.items() if key not in _DESCRIBED_APART},
     }
     streams = {}

@@ -18,6 +18,7 @@ from dpcourse.checkpoint.together import together
 from dpcourse.checkpoint.values import encode
 from dpcourse.comm.world import rank, world_size
 from dpcourse.errors import Unsupported
+from dpcourse.parallel.interop import edits
 
 
 @torch.no_grad()
@@ -85,7 +86,7 @@ def export(path: str | os.PathLike[str], model: nn.Module) -> None:
             tensors[name] = whole.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
     for bucket in local.buckets:
-        for slot, whole in zip(bucket.slots, bucket.full_weights(), strict=True):
+        for slot, whole in zip(bucket.slots, edits.full_weights(bucket), strict=True):
             if slot.param in local.parameters:
                 keep(local.parameters[slot.param].names, whole)
     for entry in local.parameters.values():

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dpcourse.comm.communicator import communicator
-from dpcourse.comm.world import rank, world_size
+from dpcourse.comm.world import communicator, rank, world_size
 from dpcourse.errors import Unsupported
 
 

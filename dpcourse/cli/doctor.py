@@ -12,10 +12,11 @@ import torch
 import typer
 
 import dpcourse as dp
+from dpcourse.accelerator.choice import choose_backend
+from dpcourse.accelerator.device import count_gpus, describe_gpus
 from dpcourse.cli.output import fail
 from dpcourse.course.selftest import CHECKS, TOLERANCE
 from dpcourse.launch.server import MAX_RANKS
-from dpcourse.launch.settings import choose_backend, count_gpus
 
 _LIBRARIES = ("numpy", "safetensors", "cloudpickle", "jupyterlab", "ipywidgets", "matplotlib")
 _VARIABLES = ("DPCOURSE_", "NCCL_", "TORCH_NCCL_", "GLOO_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_")
@@ -30,7 +31,7 @@ def doctor(
     """Report versions and devices, and test each collective and stage. Paste it in a bug report."""
     world_size = world_size or count_gpus() or 4
     _heading("item", "found")
-    for name, value in _surroundings().items():
+    for name, value in surroundings().items():
         _row(name, value)
     try:
         backend = choose_backend("auto", world_size, None)
@@ -43,7 +44,7 @@ def doctor(
     _heading("check", "largest difference from one process")
     failures = []
     for name, check in CHECKS.items():
-        verdict, failure = _run(check, world_size, "cuda" if backend.gpus else "cpu")
+        verdict, failure = _run(check, world_size, backend.name)
         _row(name, verdict)
         if failure:
             failures.append(f"{name}: {failure}")
@@ -63,7 +64,7 @@ def _run(check: Callable[[], float], world_size: int, device: str) -> tuple[str,
     return f"ok: {error:.1e}", ""
 
 
-def _surroundings() -> dict[str, str]:
+def surroundings() -> dict[str, str]:
     found = {
         "dpcourse": _version("dpcourse"),
         "Python": platform.python_version(),
@@ -71,14 +72,8 @@ def _surroundings() -> dict[str, str]:
         **{name: _version(name) for name in _LIBRARIES},
         "system": f"{platform.system()} {platform.release()}, {platform.machine()}",
         "CPU": f"{os.cpu_count()} cores, of which torch uses {torch.get_num_threads()}",
-        "CUDA": torch.version.cuda or "not in this build of torch",
+        **describe_gpus(),
     }
-    if gpus := count_gpus():
-        found["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
-        for index, gpu in enumerate(map(torch.cuda.get_device_properties, range(gpus))):
-            found[f"GPU {index}"] = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"
-    else:
-        found["GPUs"] = "none"
     return found | {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLES)}
 
 

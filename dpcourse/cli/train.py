@@ -17,12 +17,12 @@ from typing import Annotated, Any
 import typer
 
 import dpcourse as dp
+from dpcourse.accelerator.device import count_gpus
 from dpcourse.checkpoint.files import MANIFEST
 from dpcourse.cli.output import fail
 from dpcourse.course import training
 from dpcourse.course.text import Text
 from dpcourse.course.training import Recipe, Report
-from dpcourse.launch.settings import count_gpus
 from dpcourse.quantities import format_bytes
 
 _SHAPE = ("width", "blocks", "heads", "context")

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dpcourse.comm.communicator import communicator
-from dpcourse.comm.hierarchical import hierarchical_all_reduce, node_rings
+from dpcourse.comm.direct import hierarchical_all_reduce, ring_all_reduce, tree_all_reduce
+from dpcourse.comm.hierarchical import ranks_of_rings
 from dpcourse.comm.link import Link
-from dpcourse.comm.probes import Instant
-from dpcourse.comm.ring import Ring, ring_all_reduce
-from dpcourse.comm.tree import tree_all_reduce, tree_distances
+from dpcourse.comm.ring import Ring
+from dpcourse.comm.tree import tree_distances
+from dpcourse.comm.world import communicator
 from dpcourse.errors import Unsupported
 
 _PROBE_BYTES = [2**power for power in range(10, 25, 2)]  # 1 KiB to 16 MiB
@@ -21,7 +21,7 @@ _HOPS, _TRIALS = 2, 3
 def fit_link(group: dist.ProcessGroup | None = None, *, node_size: int = 1) -> Link:
     """Time real hops, and return the same `Link` on every rank. `node_size` asks for two tiers."""
     comm = communicator(group)
-    inside, across = node_rings(comm, node_size)
+    inside, across = (Ring(comm, ranks) for ranks in ranks_of_rings(comm, node_size))
     if across.size == 1:
         raise Unsupported(
             f"fit_link needs at least two nodes to time a hop between, but {comm.size} "
@@ -82,9 +82,9 @@ def _hop_seconds(ring: Ring, size: int) -> float:
     with comm.collective("fit_link", f"with {size} bytes"):
         for _ in range(_TRIALS):
             comm.barrier()  # or a rank that starts late would time hops that are half done
-            start = Instant(comm.device)
+            start = comm.accelerator.now()
             for _ in range(_HOPS):
                 ring.exchange(send=outgoing, recv=incoming)
-            trials.append(Instant(comm.device).seconds_since(start))
+            trials.append(comm.accelerator.seconds(start, comm.accelerator.now()))
         (microseconds,) = comm.agree([round(min(trials) * 1e6)])
     return microseconds / 1e6 / _HOPS

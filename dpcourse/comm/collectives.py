@@ -1,4 +1,4 @@
-"""The four collectives that training needs, in place on flat buffers: ours, or the backend's."""
+"""The collectives that training needs, in place on flat buffers: our ring's, or the backend's."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from functools import partial
 import torch.distributed as dist
 from torch import Tensor
 
-from dpcourse.comm.communicator import Communicator
-from dpcourse.comm.ring import Ring, divide
-from dpcourse.comm.transport import as_bytes, describe
+from dpcourse.comm.communicator import Check, Communicator
+from dpcourse.comm.pipelined_ring import PipelinedRing, fastest_ring
+from dpcourse.comm.runtime.transport import as_bytes, describe
 
 # torch 2.13 renamed these two.
 native_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -21,34 +21,31 @@ native_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.red
 class Collectives(ABC):
     """`label` says whose data it is, in headers, timelines and failure reports."""
 
-    def __init__(self, comm: Communicator) -> None:
+    def __init__(self, comm: Communicator, *, alone: bool = False) -> None:
         self.comm = comm
-        self.rank, self.size = comm.rank, comm.size
+        self.rank, self.size = (0, 1) if alone else (comm.rank, comm.size)
 
-    def own_chunk(self, flat: Tensor) -> Tensor:
+    def shard_of(self, flat: Tensor) -> Tensor:
         return flat.tensor_split(self.size)[self.rank]
 
     def all_reduce(self, flat: Tensor, label: str, divisor: int = 1) -> None:
         """Leave the sum over ranks, over `divisor`, in `flat`."""
-        if self.size > 1:
-            with self._collective("all_reduce", flat, label):
-                self._all_reduce(flat, divisor)
-        else:
-            divide(flat, divisor)
-
-    def reduce_scatter(
-        self, flat: Tensor, label: str, out: Tensor | None = None, divisor: int = 1
-    ) -> Tensor:
-        """Sum this rank's chunk over ranks into `out`, or in place. Spoils the other chunks."""
-        out = self.own_chunk(flat) if out is None else out
         if self.size == 1:
-            return divide(out.copy_(flat), divisor)
+            return _divide(flat, divisor)
+        with self._collective("all_reduce", flat, label):
+            self._all_reduce(flat, divisor)
+
+    def reduce_scatter(self, flat: Tensor, out: Tensor, label: str, divisor: int = 1) -> None:
+        """The same, for this rank's shard alone. `out` may be that shard. Spoils the others."""
+        if self.size == 1:
+            return _divide(out.copy_(flat), divisor)
         with self._collective("reduce_scatter", flat, label):
             self._reduce_scatter(flat, out, divisor)
-        return out
 
-    def all_gather(self, flat: Tensor, label: str) -> None:
-        """Fill the other ranks' chunks of `flat`. This rank's must be there already."""
+    def all_gather(self, shard: Tensor, flat: Tensor, label: str) -> None:
+        """Fill `flat` with every rank's `shard`, which may lie in its place there already."""
+        if (own := self.shard_of(flat)).data_ptr() != shard.data_ptr():
+            own.copy_(shard)
         if self.size > 1:
             with self._collective("all_gather", flat, label):
                 self._all_gather(flat)
@@ -60,7 +57,9 @@ class Collectives(ABC):
                 self._broadcast(as_bytes(flat))
 
     def _collective(self, name: str, flat: Tensor, label: str) -> AbstractContextManager[None]:
-        return self.comm.collective(name, f"of {label} ({describe(flat)})")
+        # A step's collectives are queued jobs. Any other's result may be read at once.
+        check: Check = "later" if self.comm.runtime.queue.in_job else "beside"
+        return self.comm.collective(name, f"of {label} ({describe(flat)})", check)
 
     @abstractmethod
     def _all_reduce(self, flat: Tensor, divisor: int) -> None: ...
@@ -73,20 +72,20 @@ class Collectives(ABC):
 
 
 class RingCollectives(Collectives):
-    def __init__(self, comm: Communicator) -> None:
-        super().__init__(comm)
-        self._ring = Ring(comm)
-
     def _all_reduce(self, flat: Tensor, divisor: int) -> None:
-        self._ring.all_reduce(flat, divisor)
+        if isinstance(ring := fastest_ring(self.comm), PipelinedRing):
+            return ring.all_reduce(flat, divisor)
+        self._reduce_scatter(flat, self.shard_of(flat), divisor)
+        self._all_gather(flat)
 
     def _reduce_scatter(self, flat: Tensor, out: Tensor, divisor: int) -> None:
-        chunks = flat.tensor_split(self.size)
-        sums = [*chunks[: self.rank], out, *chunks[self.rank + 1 :]]
-        self._ring.reduce_scatter(chunks, sums, divisor)
+        if isinstance(ring := fastest_ring(self.comm), PipelinedRing):
+            return ring.reduce_scatter_in_place(flat.tensor_split(self.size), out, divisor)
+        ring.reduce_scatter(flat.tensor_split(self.size), out)
+        _divide(out, divisor)
 
     def _all_gather(self, flat: Tensor) -> None:
-        self._ring.all_gather(flat.tensor_split(self.size))
+        fastest_ring(self.comm).all_gather(flat.tensor_split(self.size))
 
     def _broadcast(self, flat: Tensor) -> None:
         chunks = flat.tensor_split(self.size)
@@ -94,39 +93,34 @@ class RingCollectives(Collectives):
             self.comm.exchange(send=chunks[1:], to=list(range(1, self.size)))
         else:
             self.comm.exchange(recv=chunks[self.rank], source=0)
-        self._ring.all_gather(chunks)
-
-
-class Alone(RingCollectives):
-    """A group of one, which has nothing to send."""
-
-    def __init__(self, comm: Communicator) -> None:
-        super().__init__(comm)
-        self.rank, self.size = 0, 1
+        self._all_gather(flat)
 
 
 class NativeCollectives(Collectives):
     """Sums and then divides: NCCL's own average is wrong in the version that torch 2.11 ships."""
 
     def _all_reduce(self, flat: Tensor, divisor: int) -> None:
-        self._run(partial(dist.all_reduce, flat), flat, flat, laps=2)
-        divide(flat, divisor)
+        self._run(partial(dist.all_reduce, flat), flat, laps=2)
+        _divide(flat, divisor)
 
     def _reduce_scatter(self, flat: Tensor, out: Tensor, divisor: int) -> None:
-        laps = 1 if flat.is_cuda else 2  # gloo all-reduces a copy and keeps a slice
-        self._run(partial(native_reduce_scatter, out, flat), flat, out, laps=laps)
-        divide(out, divisor)
+        laps = self.comm.accelerator.reduce_scatter_laps
+        self._run(partial(native_reduce_scatter, out, flat), flat, laps)
+        _divide(out, divisor)
 
     def _all_gather(self, flat: Tensor) -> None:
-        whole, own = as_bytes(flat), as_bytes(self.own_chunk(flat))
-        self._run(partial(native_all_gather, whole, own), flat, flat, laps=1)
+        whole, own = as_bytes(flat), as_bytes(self.shard_of(flat))
+        self._run(partial(native_all_gather, whole, own), flat, laps=1)
 
     def _broadcast(self, flat: Tensor) -> None:
-        self._run(partial(dist.broadcast, flat, self.comm.members[0]), flat, flat, laps=1)
+        self._run(partial(dist.broadcast, flat, self.comm.members[0]), flat, laps=1)
 
-    def _run(self, call: partial[object], flat: Tensor, out: Tensor, laps: int) -> None:
+    def _run(self, call: partial[object], flat: Tensor, laps: int) -> None:
         hops = laps * (self.size - 1)
         start = partial(call, group=self.comm.group, async_op=True)
-        self.comm.transport.native(
-            start, flat, out, sent=hops * flat.nbytes // self.size, hops=hops
-        )
+        self.comm.transport.native(start, sent=hops * flat.nbytes // self.size, hops=hops)
+
+
+def _divide(tensor: Tensor, divisor: int) -> None:
+    if divisor != 1:
+        tensor.div_(divisor)

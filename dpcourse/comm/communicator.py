@@ -3,41 +3,41 @@
 from __future__ import annotations
 
 import operator
+from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dpcourse.comm import probes
-from dpcourse.comm.activity import Operation, call_site
-from dpcourse.comm.queue import Handle
-from dpcourse.comm.transport import Message, Transport, describe
-from dpcourse.comm.world import World, world
+from dpcourse.callsite import call_site
+from dpcourse.comm.runtime import probes
+from dpcourse.comm.runtime.activity import Operation
+from dpcourse.comm.runtime.queue import Handle
+from dpcourse.comm.runtime.shared import Runtime
+from dpcourse.comm.runtime.transport import Message, Transport, describe
 
 T = TypeVar("T")
+N = TypeVar("N", int, float)
+# When a collective's headers are compared. Each falls back on the one before where it must:
+# only gloo can check "beside" the first hop, and only on a GPU does the host gain by "later".
+Check = Literal["first", "beside", "later"]
 
 
 class Communicator:
     """Sends and receives within one process group. `rank` and `size` are the group's."""
 
-    def __init__(self, group: dist.ProcessGroup, shared: World) -> None:
-        self.group = group
-        self.members = tuple(dist.get_process_group_ranks(group))
-        self.rank = dist.get_rank(group)
-        self.size = len(self.members)
-        self.device = shared.device
-        self._world = shared
-        self._control = shared.control_line(self.members)
-        self.transport = Transport(group, shared, self._control)  # for use inside `collective`
+    def __init__(self, transport: Transport, runtime: Runtime) -> None:
+        self.transport, self.runtime = transport, runtime  # the first for use inside `collective`
+        self.group, self.members = transport.group, transport.members
+        self.rank, self.size = dist.get_rank(self.group), len(self.members)
+        self.accelerator, self.device = runtime.accelerator, runtime.accelerator.device
+        self._checkers_line = transport.control.reporting_to(runtime.checker.activity)
         self._collectives = 0
         self._enclosing: Operation | None = None
-        if self.device.type == "cuda":
-            # NCCL needs every member in a group's first operation, which a hop may not have.
-            shared.queue.drain()
-            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
     def exchange(
         self,
@@ -59,12 +59,13 @@ class Communicator:
             return
         parts = [f"sending {describe(m.tensor)} to rank {m.peer}" for m in sends]
         parts += [f"receiving {describe(m.tensor)} from rank {m.peer}" for m in receives]
-        with self._operation("exchange", f"({', '.join(parts)})", collective=False):
-            self.transport.hop(sends, receives, check=self._world.checks)
+        operation = Operation("exchange", f"({', '.join(parts)})", self.members, None, call_site())
+        with self._doing(operation):
+            self.transport.hop(sends, receives, check=self.runtime.checks)
 
     def submit(self, fn: Callable[..., T], *args: Any) -> Handle[T]:
         """Run `fn(*args)` beside compute, after everything submitted before it."""
-        return self._world.queue.submit(fn, *args)
+        return self.runtime.queue.submit(fn, *args)
 
     def barrier(self) -> None:
         """Return once every rank's program has got here. It sends no payload."""
@@ -72,28 +73,55 @@ class Communicator:
 
     def agree(self, values: Sequence[int], name: str = "agreement") -> list[int]:
         """The elementwise maximum of every rank's few integers, as control traffic."""
-        with self.collective(name, f"on {len(values)} values" if len(values) > 1 else ""):
-            if not values:
-                return []
-            own = torch.tensor(values, dtype=torch.int32, device="cpu")
-            return self._control.maximum(own, self.members).tolist()
+        return self._maximum(array("i", values), name)
 
-    def share(self, value: float, name: str = "sharing a number") -> list[float]:
-        """Every rank's number, by rank, as control traffic."""
-        with self.collective(name, ""):
-            own = torch.full((self.size,), -torch.inf, dtype=torch.float64, device="cpu")
-            own[self.rank] = value
-            return self._control.maximum(own, self.members).tolist()
+    def start_agreement(self, values: Sequence[int], name: str) -> Handle[list[int]]:
+        """`agree`, behind all that has been issued. Only waiting for the result stops the host."""
+        if not self.accelerator.has_streams:
+            return self.submit(self.agree, values, name)
+        operation, line = self._next_operation(name, _count(values)), self._checkers_line
+
+        def agree() -> list[int]:
+            if self.runtime.checks:
+                line.confirm(operation)
+            return line.maximum(array("i", values), self.members)
+
+        future = self.runtime.checker.submit(operation, agree)
+        caught_up = self.runtime.checker.times_caught_up
+
+        def finish() -> list[int]:
+            if self.runtime.checker.times_caught_up == caught_up:
+                self.runtime.catch_up(name)
+            return future.result()
+
+        return Handle(finish)
+
+    def gather_numbers(self, *values: float, name: str = "gathering numbers") -> list[list[float]]:
+        """For each of a few numbers, every rank's, as control traffic."""
+        table = [
+            v if rank == self.rank else -torch.inf for v in values for rank in range(self.size)
+        ]
+        table = self._maximum(array("d", table), name)
+        return [table[start : start + self.size] for start in range(0, len(table), self.size)]
+
+    def sum_on_device(self, values: Tensor, name: str) -> None:
+        """Sum a few numbers over the ranks as control traffic, without the host reading them."""
+        if not self.accelerator.has_streams:
+            rows = self.gather_numbers(*values.view(-1).tolist(), name=name)
+            values.view(-1).copy_(torch.tensor([sum(row) for row in rows], dtype=torch.float64))
+        elif self.size > 1:
+            start = partial(dist.all_reduce, values, group=self.group, async_op=True)
+            with self.collective(name, f"of {describe(values)}", check="later"):
+                self.transport.native(start, sent=values.nbytes, hops=0, is_control=True)
 
     @contextmanager
-    def collective(self, name: str, detail: str) -> Iterator[None]:
+    def collective(self, name: str, detail: str, check: Check = "first") -> Iterator[None]:
         """Enclose the hops of one collective: one header, one span, one row in a report."""
         if self._in_collective():
             yield
             return
-        with self._operation(name, detail, collective=True) as operation:
-            if self._world.checks:
-                self._control.confirm(operation)
+        operation = self._next_operation(name, detail)
+        with self._doing(operation), self._comparing_headers(operation, check):
             self._enclosing = operation
             try:
                 yield
@@ -115,23 +143,48 @@ class Communicator:
             raise ValueError(f"{name} has no memory: its storage was freed")
         return tensor.detach()
 
+    def _maximum(self, values: array[N], name: str) -> list[N]:
+        with self.collective(name, _count(values)):
+            self.transport.finish_check()
+            if not self.runtime.checks:  # or the header has just done both
+                self.runtime.checker.catch_up()
+                self.accelerator.waits_for_peers(name)
+            return self.transport.control.maximum(values, self.members)
+
+    def _comparing_headers(
+        self, operation: Operation, check: Check
+    ) -> AbstractContextManager[None]:
+        if not self.runtime.checks:
+            return nullcontext()
+        if self.accelerator.has_streams:
+            self.runtime.checker.submit(operation, partial(self._checkers_line.confirm, operation))
+            if check != "later":
+                self.runtime.catch_up(operation.name)
+        elif check == "first":
+            self.transport.control.confirm(operation)
+        else:
+            return self.transport.checking_beside(self.transport.control.confirming(operation))
+        return nullcontext()
+
     def _in_collective(self) -> bool:
-        self._world.queue.drain()  # first, so that a queued job's collective is not taken for ours
+        self.runtime.queue.drain()  # first, so that a queued job's collective is not taken for ours
         return self._enclosing is not None
 
-    @contextmanager
-    def _operation(self, name: str, detail: str, *, collective: bool) -> Iterator[Operation]:
-        self._collectives += collective
-        number = self._collectives if collective else None
-        if collective and self.group is not self._world.group:  # two may have the same members
+    def _next_operation(self, name: str, detail: str) -> Operation:
+        self.runtime.checker.raise_any_failure()
+        self._collectives += 1
+        if self.group is not self.runtime.group:  # two groups may have the same members
             detail += f" in group {self.group.group_name}"
-        operation = Operation(name, detail, self.members, number, call_site())
-        lanes: list[probes.Lane] = ["comm"] if self._world.queue.in_job else ["comm", "wait"]
+        return Operation(name, detail, self.members, self._collectives, call_site())
+
+    @contextmanager
+    def _doing(self, operation: Operation) -> Iterator[None]:
+        lanes: list[probes.Lane] = ["comm"] if self.runtime.queue.in_job else ["comm", "wait"]
         with (
-            self._world.activity.doing(operation),
-            probes.span(str(operation), self.device, *lanes),
+            self.runtime.activity.doing(operation),
+            probes.span(str(operation), self.accelerator, *lanes),
         ):
-            yield operation
+            yield
 
     def _messages(self, tensors: Any, peers: Any, name: str, peer_name: str) -> list[Message]:
         if tensors is None and peers is None:
@@ -151,15 +204,5 @@ class Communicator:
         ]
 
 
-def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
-    """This rank's communicator for `group`, or for all ranks.
-
-    Outside `dp.run` and `dp.init`, and on NCCL, all of a group's ranks must make the first call.
-    """
-    shared = world()
-    group = shared.group if group is None else group
-    if not isinstance(group, dist.ProcessGroup):
-        raise ValueError(f"group must be a process group that rank {dist.get_rank()} belongs to")
-    if group not in shared.communicators:
-        shared.communicators[group] = Communicator(group, shared)
-    return shared.communicators[group]
+def _count(values: Sequence[object]) -> str:
+    return f"on {len(values)} values" if len(values) > 1 else ""

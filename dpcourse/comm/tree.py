@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from dpcourse.comm.communicator import Communicator, communicator
-from dpcourse.comm.ring import flattened
-from dpcourse.comm.transport import describe
+from dpcourse.comm.communicator import Communicator
 
 
 def tree_distances(size: int) -> list[int]:
@@ -49,11 +46,3 @@ class Tree:
         """Sum `flat` over all ranks in place, in 2⌈log₂ d⌉ hops at the root."""
         self.reduce(flat)
         self.broadcast(flat)
-
-
-def tree_all_reduce(tensor: Tensor, group: dist.ProcessGroup | None = None) -> None:
-    """Replace `tensor` with its sum over all ranks. For a small one it beats the ring."""
-    comm = communicator(group)
-    tensor = comm.check_tensor(tensor, "tensor")
-    with comm.collective("tree_all_reduce", f"of {describe(tensor)}"), flattened(tensor) as flat:
-        Tree(comm).all_reduce(flat)

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from dpcourse.comm.activity import Need
+from dpcourse.comm.runtime.activity import Need
+from dpcourse.comm.runtime.advice import advice_for
 from dpcourse.launch.status import RankState, Status
 
 Kind = Literal["raised", "died", "frozen", "stuck", "returned", "mismatch", "deadlock"]
@@ -128,12 +129,10 @@ def _different_calls(ranks: Ranks, involved: Iterable[int]) -> Verdict | None:
         for rank in involved
         if (operation := ranks[rank].status.operation)
     }
-    advice = (
-        "Every rank must call the same collectives, with the same sizes and dtypes, and at "
-        "stage 3 the same units, in the same order. No data was mixed."
-    )
-    split = _odd_one_out(calls)
-    return split and Verdict(split[0], "mismatch", _contrast(ranks, *split), advice)
+    if (split := _odd_one_out(calls)) is None:
+        return None
+    advice = advice_for(*(call_of(ranks[rank].status) for rank in (split[0], split[1][0])))
+    return Verdict(split[0], "mismatch", _contrast(ranks, *split), advice)
 
 
 def _early_return(ranks: Ranks) -> Verdict | None:
@@ -146,9 +145,8 @@ def _early_return(ranks: Ranks) -> Verdict | None:
 
 def _returned(rank: int, waiter: RankState) -> Verdict:
     cause = f"returned while rank {waiter.rank} still waits for it in {call_of(waiter.status)}"
-    return Verdict(
-        rank, "returned", cause, "It returned early, or skipped a call that others made."
-    )
+    advice = "It returned early, or skipped a call that others made."
+    return Verdict(rank, "returned", cause, f"{advice} {advice_for(call_of(waiter.status))}")
 
 
 def _deadlock(ranks: Ranks) -> Verdict | None:

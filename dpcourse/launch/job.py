@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from dpcourse.accelerator.choice import Backend
 from dpcourse.comm.link import Link
-from dpcourse.launch.settings import Backend
 
 # What the supervisor may tell a rank.
 Order = Literal["start", "report", "leave"]

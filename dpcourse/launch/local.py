@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from dpcourse.accelerator.choice import choose_backend
 from dpcourse.comm.link import Link
+from dpcourse.environment import option
 from dpcourse.errors import Unsupported
 from dpcourse.launch import rank, report, settings, shipping
 from dpcourse.launch.job import Job
@@ -40,7 +42,8 @@ def run(
     Args:
         world_size: from 1 to 64.
         device: "cpu" for gloo, "cuda" for NCCL with a GPU per rank, or "auto" for NCCL if there
-            are enough GPUs. `DPCOURSE_DEVICE` overrides "auto".
+            are enough GPUs. "simulated" holds CPU ranks to a GPU's rules, for tests.
+            `DPCOURSE_DEVICE` overrides "auto".
         timeout: the seconds that a rank may wait for a peer. It is no limit on the whole run.
         link: a slower network to emulate, on the CPU.
     """
@@ -53,9 +56,9 @@ def run(
     world_size = _check_world_size(world_size)
     timeout = settings.check_timeout(timeout)
     settings.check_link(link)
-    backend = settings.choose_backend(device, world_size, link)
+    backend = choose_backend(device, world_size, link)
     starts = ("fork", "spawn") if sys.platform == "linux" else ("spawn", "fork")
-    fork = settings.option("DPCOURSE_START", *starts) == "fork"
+    fork = option("DPCOURSE_START", *starts) == "fork"
     packed, call = shipping.pack_call(fn, args)
     if device == "auto":
         backend.announce()

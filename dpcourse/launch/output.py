@@ -13,6 +13,7 @@ RATE = 10  # lines a second by which that allowance grows back
 _RESUME = 50  # the allowance at which a silenced stream is heard again
 _LINE = 200  # characters that count as one line
 _LONGEST_LINE = 20_000
+WATCHDOG = "Watchdog caught collective operation timeout"  # NCCL's, before it aborts the rank
 _CHATTER = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks")
 
 
@@ -56,6 +57,13 @@ class Stream:
         self._capped = capped
         self._allowance, self._counted_at = float(BURST), time.monotonic()
         self._hidden = 0
+        self._watchdog: str | None = None
+
+    @property
+    def last_words(self) -> str:
+        """The last few lines. The watchdog's is kept too: a long backtrace comes after it."""
+        earlier = [self._watchdog] if self._watchdog and self._watchdog not in self.recent else []
+        return "\n".join(line[:500] for line in (*earlier, *self.recent))
 
     @property
     def live(self) -> str:
@@ -81,6 +89,7 @@ class Stream:
 
     def _show(self, lines: list[str]) -> None:
         self.recent.extend(lines)
+        self._watchdog = self._watchdog or next((line for line in lines if WATCHDOG in line), None)
         now = time.monotonic()
         self._allowance = min(BURST, self._allowance + RATE * (now - self._counted_at))
         self._counted_at = now

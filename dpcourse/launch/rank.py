@@ -27,12 +27,15 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from dpcourse.comm.activity import Activity, is_users, short_path
-from dpcourse.comm.world import world
+from dpcourse import _torch
+from dpcourse.callsite import is_users, short_path
+from dpcourse.comm.runtime.activity import Activity
+from dpcourse.comm.runtime.shared import Runtime
+from dpcourse.comm.world import runtime
 from dpcourse.launch import dumps, group, shipping
 from dpcourse.launch.channel import Channel
 from dpcourse.launch.job import Job
-from dpcourse.launch.stacks import Frame, frames_of
+from dpcourse.launch.stacks import Frame, stack_through_backward
 from dpcourse.launch.status import Status
 
 inside = False  # whether this process is a rank of dp.run
@@ -42,7 +45,7 @@ def main(job: Job, rank: int, descriptor: int) -> NoReturn:
     _become_fresh(job, rank)
     watcher = _Watcher(Channel(socket.socket(fileno=descriptor)))
     try:
-        device = group.claim_device(job.backend, rank, rank)
+        device = job.backend.claim(rank, rank)
         call = shipping.unpack_call(job.call_file.read_bytes(), device)
         # Loading may import for seconds, which must not count against a peer's timeout.
         watcher.channel.send(Status("ready"))
@@ -52,16 +55,13 @@ def main(job: Job, rank: int, descriptor: int) -> NoReturn:
         store = dist.FileStore(str(job.folder / "store"), job.world_size)  # type: ignore[attr-defined]
         store.set_timeout(timedelta(seconds=job.timeout))
         group.join(store, rank, job.world_size, device, job.timeout, job.link)
-        shared = world()
-        watcher.activity = shared.activity
+        watcher.runtime = shared = runtime()
 
         value, last_line = _call(call)
-        shared.queue.drain()  # raises the error of a job that nobody waited for
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        shared.finish()  # raises the error of a job that nobody waited for
         watcher.finish(Status.returned(shared.activity, last_line, _pack(value, call)))
     except BaseException as error:
-        watcher.finish(Status.raised(watcher.activity, error))
+        watcher.finish(Status.raised(watcher.failed_activity, error))
     atexit._run_exitfuncs()
     if job.backend.gpus and dist.is_initialized():
         dist.destroy_process_group()
@@ -86,8 +86,7 @@ def _become_fresh(job: Job, rank: int) -> None:
     torch.default_generator.seed()
     torch.set_num_threads(job.threads)
     # A group made with `new_group` would otherwise wait half an hour for a peer.
-    for default in ("default_pg_timeout", "default_pg_nccl_timeout"):
-        setattr(dist.distributed_c10d, default, timedelta(seconds=job.timeout))
+    _torch.set_default_timeouts(timedelta(seconds=job.timeout))
 
     # DataLoader workers: forks see classes from a cell, and their sockets go with the run's folder.
     if job.fork:
@@ -154,24 +153,41 @@ class _Watcher:
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.activity = Activity()
+        self.runtime: Runtime | None = None
         self.started = threading.Event()
         self._dismissed = threading.Event()
         self._main = threading.get_ident()
         threading.Thread(target=self._serve, name="dpcourse-watcher", daemon=True).start()
+
+    @property
+    def failed_activity(self) -> Activity:
+        if self.runtime is None:
+            return Activity()
+        own = self.runtime.activity
+        is_own = (
+            own.failure is not None and own.failure is not self.runtime.checker.activity.failure
+        )
+        return own if is_own else self.runtime.foremost_activity
 
     def finish(self, status: Status) -> None:
         _flush()
         self.channel.send(status)
         self._dismissed.wait()
 
+    def _status(self) -> Status:
+        stack = stack_through_backward(self._main)
+        if self.runtime is None:
+            return Status.running(Activity(), stack)
+        if (unheard := self.runtime.checker.unheard) is not None:
+            return Status.raised(self.runtime.checker.activity, unheard)
+        return Status.running(self.runtime.foremost_activity, stack)
+
     def _serve(self) -> None:
         with suppress(EOFError):
             while True:
                 for order in self.channel.receive():
                     if order == "report":
-                        stack = frames_of(sys._current_frames().get(self._main))
-                        self.channel.send(Status.running(self.activity, stack))
+                        self.channel.send(self._status())
                     else:
                         (self.started if order == "start" else self._dismissed).set()
         os.killpg(0, signal.SIGKILL)  # the caller has gone; so, perhaps, has the keeper

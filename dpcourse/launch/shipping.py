@@ -23,7 +23,7 @@ from typing import Any, cast
 import cloudpickle
 import torch
 
-from dpcourse.comm.activity import is_users
+from dpcourse.callsite import is_users
 
 _registry_lock = threading.RLock()  # cloudpickle has one list of by-value modules per process
 

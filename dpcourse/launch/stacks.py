@@ -9,10 +9,25 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from dpcourse.comm.activity import CallSite, is_users, short_path
+from dpcourse import _torch
+from dpcourse.accelerator import simulation
+from dpcourse.callsite import (
+    CallSite,
+    frame_of,
+    is_users,
+    short_path,
+    threads_not_started_by_python,
+)
 
 _LAUNCHER = os.path.dirname(__file__) + os.sep
-_PLUMBING = ("contextlib.py", "c10d_logger.py", os.path.join("futures", "_base.py"))
+_SIMULATION = os.path.dirname(simulation.__file__) + os.sep
+_PLUMBING = (
+    _torch.__file__,
+    "contextlib.py",
+    "c10d_logger.py",
+    os.path.join("futures", "_base.py"),
+)
+_AUTOGRAD = os.path.join("torch", "autograd", "")
 _DISTRIBUTED = os.path.join("torch", "distributed", "")
 
 
@@ -30,8 +45,17 @@ class Frame(NamedTuple):
         return CallSite(self.file, self.line)
 
 
-def frames_of(frame: FrameType | None) -> tuple[Frame, ...]:
-    """A live stack, outermost first. It reads no file, so it holds nobody's locals for long."""
+def stack_through_backward(thread: int) -> tuple[Frame, ...]:
+    """A live stack, outermost first. On a GPU, it goes on in the thread that runs the hooks."""
+    stack = _frames_of(frame_of(thread))
+    if any(frame.function in ("backward", "grad") and _AUTOGRAD in frame.file for frame in stack):
+        for other in threads_not_started_by_python():
+            stack += _frames_of(frame_of(other))
+    return stack
+
+
+def _frames_of(frame: FrameType | None) -> tuple[Frame, ...]:
+    """It reads no file, so it holds nobody's locals for long."""
     frames = []
     while frame is not None:
         frames.append(Frame.of(frame))
@@ -89,7 +113,7 @@ class _ShortStack(traceback.StackSummary):
 
 
 def _shown(file: str) -> bool:
-    return not file.startswith(_LAUNCHER) and not file.endswith(_PLUMBING)
+    return not file.startswith((_LAUNCHER, _SIMULATION)) and not file.endswith(_PLUMBING)
 
 
 def trimmed(frames: Iterable[Frame]) -> tuple[Frame, ...]:

@@ -11,9 +11,11 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from dpcourse.comm.activity import Activity, CallSite, Disagreement, Need, Operation
+from dpcourse.callsite import CallSite
+from dpcourse.comm.runtime.activity import Activity, Disagreement, Need, Operation
 from dpcourse.errors import OutOfStep, PeerLost
 from dpcourse.launch import stacks
+from dpcourse.launch.output import WATCHDOG
 from dpcourse.launch.stacks import Frame
 
 _TIMED_OUT = re.compile(r"timed out|wait timeout|operation timeout", re.IGNORECASE)
@@ -111,7 +113,7 @@ class RankState:
     heard_at: float = 0.0  # when its last answer was asked for, so `status` is no older
     frozen: bool = False
     dismissed: bool = False
-    last_words: str = ""  # the end of its stderr
+    last_words: str = ""  # the end of its stderr, behind any line in which NCCL's watchdog gave up
 
     @property
     def done(self) -> bool:
@@ -124,7 +126,7 @@ class RankState:
     @property
     def nature(self) -> str | None:
         """That of its failure. NCCL's watchdog does not raise on a timeout: it aborts."""
-        if self.died and "Watchdog caught collective operation timeout" in self.last_words:
+        if self.died and WATCHDOG in self.last_words:
             return "timed out"
         return self.status.failure.nature if self.status.failure else None
 
@@ -148,7 +150,8 @@ def _nature(
 
 def _from_backend(error: RuntimeError) -> bool:
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    homes = (os.path.join("torch", "distributed", ""), os.path.join("dpcourse", "comm", ""))
+    homes = [os.path.join("torch", "distributed", "")]
+    homes += [os.path.join("dpcourse", folder, "") for folder in ("comm", "accelerator")]
     return (
         isinstance(error, PeerLost | dist.DistError)
         or any(home in file for file in files[-1:] for home in homes)

@@ -12,7 +12,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from dpcourse.launch import dumps, server, settings
+from dpcourse.environment import switch
+from dpcourse.launch import dumps, server
 from dpcourse.launch.channel import Channel, socket_pair
 from dpcourse.launch.diagnosis import Verdict, diagnose, unmet_needs
 from dpcourse.launch.job import Event, Job, Order
@@ -41,7 +42,7 @@ class Supervisor:
         self._keeper_gone = False
 
     def __enter__(self) -> Supervisor:
-        capped = settings.option("DPCOURSE_ALL_OUTPUT", "0", "1") == "0"
+        capped = not switch("DPCOURSE_ALL_OUTPUT")
         with ExitStack() as ours, ExitStack() as theirs:
             self._selector = ours.enter_context(selectors.DefaultSelector())
             descriptors = []
@@ -209,7 +210,7 @@ class Supervisor:
             state.exit_code = event.value
             if not state.done:
                 self._relay_the_rest()
-                state.last_words = "\n".join(line[:500] for line in self._errors[event.rank].recent)
+                state.last_words = self._errors[event.rank].last_words
         else:
             state.stopped_at = time.monotonic() if event.what == "stopped" else None
 

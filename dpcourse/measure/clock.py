@@ -1,4 +1,4 @@
-"""Time, by the host's clock on the CPU and by events on CUDA: a timer and a timeline."""
+"""Time, by the host's clock on the CPU and by events on a GPU: a timer and a timeline."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from dpcourse.comm import probes
-from dpcourse.comm.probes import Instant, Lane
-from dpcourse.comm.world import device, drain, rank
+from dpcourse import _torch
+from dpcourse.comm.runtime import probes
+from dpcourse.comm.runtime.probes import Lane
+from dpcourse.comm.world import accelerator, drain, rank
 
 
 @dataclass
@@ -24,12 +24,12 @@ class Timer:
 @contextmanager
 def timer() -> Iterator[Timer]:
     """Time the block on this rank's device, with any communication it leaves in flight."""
-    result = Timer()
+    result, clock = Timer(), accelerator()
     drain()
-    start = Instant(device())
+    start = clock.now()
     yield result
     drain()
-    result.seconds = Instant(device()).seconds_since(start)
+    result.seconds = clock.seconds(start, clock.now())
 
 
 class Span(NamedTuple):
@@ -84,7 +84,7 @@ class Timeline:
 
 def span(name: str) -> AbstractContextManager[None]:
     """Name a stretch of compute on the running timeline."""
-    return probes.span(name, device(), "compute")
+    return probes.span(name, accelerator(), "compute")
 
 
 @contextmanager
@@ -93,19 +93,19 @@ def timeline(
 ) -> Iterator[Timeline]:
     """Record communication, waits and `span`s. Given a model, also record the forward and
     backward of each of its `units`, or with no units of the model as a whole."""
-    result = Timeline(rank())
-    recorded: list[tuple[Lane, str, Instant, Instant]] = []
+    result, clock = Timeline(rank()), accelerator()
+    recorded: list[tuple[Lane, str, Any, Any]] = []
     with ExitStack() as cleanup:
         if model is not None:
             _Passes(model, tuple(units), cleanup)
         drain()
-        origin = Instant(device())
+        origin = clock.now()
         probes.span_listeners.append(listener := lambda *span: recorded.append(span))
         cleanup.callback(probes.span_listeners.remove, listener)
         yield result
         drain()
-        result.seconds = Instant(device()).seconds_since(origin)
-    spans = [Span(lane, name, a.seconds_since(origin), b.seconds_since(origin))
+        result.seconds = clock.seconds(origin, clock.now())
+    spans = [Span(lane, name, clock.seconds(origin, a), clock.seconds(origin, b))
              for lane, name, a, b in recorded]  # fmt: skip
     waits = sorted((span for span in spans if span.lane == "wait"), key=lambda span: span.start)
     parts = (_without(span, waits) if span.lane == "compute" else [span] for span in spans)
@@ -139,13 +139,15 @@ class _Passes:
     def _watch(self, module: nn.Module, name: str, cleanup: ExitStack) -> None:
         def after_forward(_module: nn.Module, _args: object, output: object) -> None:
             self._open.close()
-            tensors = [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]
+            tensors = [
+                t for t in _torch.tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad
+            ]
             if tensors:
                 torch.autograd.graph.register_multi_grad_hook(tensors, before_backward, mode="any")
 
         def before_backward(_gradient: object) -> None:
             self._begin(f"backward {name}")
-            torch.autograd.Variable._execution_engine.queue_callback(self._open.close)
+            _torch.after_this_backward(self._open.close)
 
         before = module.register_forward_pre_hook(lambda *_: self._begin(f"forward {name}"))
         cleanup.enter_context(before)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from dpcourse.comm import probes
-from dpcourse.comm.probes import Transfer
+from dpcourse.comm.runtime import probes
+from dpcourse.comm.runtime.probes import Transfer
 from dpcourse.comm.world import drain
 
 

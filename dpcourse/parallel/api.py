@@ -9,13 +9,17 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from dpcourse.comm.communicator import communicator
-from dpcourse.errors import Unsupported
-from dpcourse.parallel import refusals
-from dpcourse.parallel.engine import Engine, find_engine
-from dpcourse.parallel.meta import Initializer
-from dpcourse.parallel.settings import Settings
-from dpcourse.parallel.step_guard import engines_of
+from dpcourse.comm.communicator import Communicator
+from dpcourse.comm.world import communicator, subgroup
+from dpcourse.parallel.bucket import Bucket
+from dpcourse.parallel.bucketing import assign_buckets, units_of
+from dpcourse.parallel.checks import refusals
+from dpcourse.parallel.checks.settings import Settings
+from dpcourse.parallel.engine import Engine
+from dpcourse.parallel.interop import attach, meta, precision, wrapped
+from dpcourse.parallel.interop.meta import Initializer
+from dpcourse.parallel.mesh import Mesh
+from dpcourse.parallel.stages import STAGES
 
 M = TypeVar("M", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
@@ -26,7 +30,7 @@ def DDP(model: M, bucket_mb: float = 25) -> M:
 
     It returns the same model, which gains `no_sync()`. Use it with any optimizer.
     """
-    _wrap(model, None, Settings(stage=0, bucket_mb=bucket_mb))
+    _wrap(model, None, communicator(), Settings(stage=0, bucket_mb=bucket_mb))
     return model
 
 
@@ -63,12 +67,10 @@ def parallelize(
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
-    if units is not None and not isinstance(units, list | tuple | set):
-        raise ValueError(f"units must be a list of module classes, such as [Block], not {units!r}")
     settings = Settings(
         stage=stage,
         bucket_mb=bucket_mb,
-        units=None if units is None else tuple(sorted(units, key=repr)),
+        units=units,
         prefetch=prefetch,
         reshard_after_forward=reshard_after_forward,
         shard_size=shard_size,
@@ -76,21 +78,34 @@ def parallelize(
         grad_dtype=grad_dtype,
         collectives=collectives,
     )
-    _wrap(model, optimizer, settings, init).adopt(optimizer)
+    _wrap(model, optimizer, communicator(), settings, init)
     return model, optimizer
 
 
 def _wrap(
     model: nn.Module,
     optimizer: Optimizer | None,
+    comm: Communicator,
     settings: Settings,
     init: Initializer | None = None,
-) -> Engine:
-    if find_engine(model) or engines_of(list(model.parameters())):
-        raise Unsupported("this model, or a part of it, is already wrapped: wrap it once, whole")
-    comm = communicator()
-    refusals.check_model(model, settings, comm.device)
-    if optimizer is not None:
-        refusals.check_optimizer(model, optimizer, settings, comm.device)
-    refusals.check_same_everywhere(model, optimizer, settings, comm)
-    return Engine(model, settings, init)
+) -> None:
+    wrapped.refuse_if_wrapped(model)
+    refusals.check_before_wrapping(model, optimizer, settings, comm)
+    stage, dtypes = STAGES[settings.stage], precision.compute_dtypes(model, settings.compute_dtype)
+    row_size = settings.shard_size or comm.size if stage.shards_optimizer else 1
+    mesh = Mesh.build(comm, row_size, settings.collectives, subgroup)
+    layouts = assign_buckets(
+        model,
+        units_of(model, settings.units, stage.shards_parameters),
+        settings.bucket_mb * 2**20,
+        dtypes,
+        wrapped.label_suffix(comm),
+        sharded_weights=stage.shards_parameters,
+    )
+    blank = meta.names_on_meta(model)
+    buckets = {
+        layout: Bucket(layout, stage, mesh, settings.grad_dtype, settings.has_masters)
+        for layout in meta.with_memory(model, layouts, init, comm.device, stage.shards_parameters)
+    }
+    engine = Engine(model, [buckets[layout] for layout in layouts], mesh, settings)
+    attach.to_model(engine, optimizer, dtypes, blank)

@@ -1,193 +1,201 @@
-"""Puts the parts together for one model: buckets, the reducer and, at stage 3, the schedule."""
+"""A training step's lifecycle. The engine's methods are its phases, in order.
+
+DDP and stages 1 and 2 take the four from `before_backward` to `before_step`, less `before_node`.
+Stage 3 adds forward, and `before_node`, in which units are unsharded and resharded.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import cast
 
-import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from dpcourse.comm.world import world
-from dpcourse.errors import Unsupported
-from dpcourse.parallel import meta, precision
-from dpcourse.parallel.backward import metadata_only
-from dpcourse.parallel.ddp import Bucket
-from dpcourse.parallel.layout import Layout, Slot, assign_buckets, repeated_blocks
-from dpcourse.parallel.loads import Loads
-from dpcourse.parallel.masters import MasterBucket
-from dpcourse.parallel.optimizer import MasterOptimizer
+from dpcourse import _torch
+from dpcourse.parallel.bucket import Bucket
+from dpcourse.parallel.checks import gradients as checks
+from dpcourse.parallel.checks.settings import Settings
+from dpcourse.parallel.grads import ScatteredGrads
+from dpcourse.parallel.interop import assigned_grads
+from dpcourse.parallel.interop.autograd import BackwardPass, GradientHooks
+from dpcourse.parallel.layout import Slot
+from dpcourse.parallel.mesh import Mesh
 from dpcourse.parallel.reducer import Reducer
-from dpcourse.parallel.refusals import foreign_parameter, refuse_copy
-from dpcourse.parallel.schedule import Schedule
-from dpcourse.parallel.settings import Settings
-from dpcourse.parallel.step_guard import guard_steps
-from dpcourse.parallel.topology import Topology
-from dpcourse.parallel.zero1 import Zero1Bucket
-from dpcourse.parallel.zero2 import Zero2Bucket
-from dpcourse.parallel.zero3 import ShardedParameter, Zero3Bucket
-
-_ATTRIBUTE = "_dpcourse_engine"
+from dpcourse.parallel.schedule import Rewind, Schedule, Trace
+from dpcourse.parallel.stages import STAGES
 
 
 class Engine:
     def __init__(
-        self, model: nn.Module, settings: Settings, init: meta.Initializer | None = None
+        self, model: nn.Module, buckets: Sequence[Bucket], mesh: Mesh, settings: Settings
     ) -> None:
-        self.model, self.settings = model, settings
-        self.optimizer: Optimizer | None = None
-        self.topology = Topology.build(settings.ranks_per_copy, settings.collectives)
-        self.comm = self.topology.everyone.comm
-
-        dtypes = precision.compute_dtypes(model, settings.compute_dtype)
-        self._unset = {name for name, tensor in self._named_tensors() if tensor.is_meta}
-        number = world().models_wrapped = world().models_wrapped + 1
-        suffix = f" in model {number}" if number > 1 else ""
-        capacity = settings.bucket_mb * 2**20
-        layouts = assign_buckets(
-            model, self._units(), capacity, dtypes, suffix, sharded_weights=settings.stage == 3
-        )
-        self.buckets = self._build_buckets(layouts, init)
-        self.places = {s.param: (bucket, s) for bucket in self.buckets for s in bucket.slots}
-        for name, buffer in model.named_buffers():
-            first = self.from_first_rank(buffer, name)
-            if first is not buffer and not torch.equal(first, buffer):
-                buffer.data.copy_(first)
-
-        self.loads = Loads(model, self.places)
-        self.reducer = Reducer(self.buckets, self.comm)
-        self.reducer.on_begin = self._check_parameters
-        self.schedule = None
-        if settings.stage == 3:
-            buckets = cast(list[Zero3Bucket], self.buckets)
-            self.schedule = Schedule(
-                model, buckets, self.reducer, settings.prefetch, settings.reshard_after_forward
-            )
-        precision.cast_inputs(model, dtypes, self.comm.device)
-        for module in model.modules():
-            vars(module).update({_ATTRIBUTE: self, "__reduce_ex__": refuse_copy})
-        if self._unset:
-            self._first_forward = model.register_forward_pre_hook(self._check_initialised)
-        vars(model)["no_sync"] = self.no_sync
-        guard_steps(self)
-
-    def _units(self) -> list[nn.Module]:
-        if self.settings.units is None:
-            return list(repeated_blocks(self.model)) if self.settings.stage == 3 else []
-        return [m for m in self.model.modules() if isinstance(m, self.settings.units)]
-
-    def _build_buckets(self, layouts: list[Layout], init: meta.Initializer | None) -> list[Bucket]:
-        settings = self.settings
-        stage_zero = MasterBucket if settings.has_masters else Bucket
-        kind = (stage_zero, Zero1Bucket, Zero2Bucket, Zero3Bucket)[settings.stage]
-        ready: Iterable[Layout] = layouts
-        if self._unset:
-            ready = meta.materialize(self.model, layouts, init, self.comm.device)
-            if settings.stage < 3:  # every rank will hold all the weights anyway
-                ready = list(ready)
-        built = {
-            layout: kind(layout, self.topology, settings.grad_dtype or layout.master_dtype)
-            for layout in ready
+        self.model, self.buckets, self.mesh, self.settings = model, buckets, mesh, settings
+        self.stage, self.comm = STAGES[settings.stage], mesh.comm
+        self.places: dict[Tensor, tuple[Bucket, Slot]] = {
+            slot.param: (bucket, slot) for bucket in buckets for slot in bucket.slots
         }
-        return [built[layout] for layout in layouts]
+        grads = [bucket.grads for bucket in buckets if bucket.layout.trainable]
+        self.reducer = Reducer(grads, self.comm.start_agreement, self.stage.shards_gradients)
+        units: dict[object, list[Bucket]] = {}
+        for bucket in buckets if self.stage.shards_parameters else ():
+            units.setdefault(bucket.layout.unit, []).append(bucket)
+        self.schedule = Schedule(model, units, settings.prefetch, settings.reshard_after_forward)
 
-    def place_of(self, param: Tensor) -> tuple[Bucket, Slot]:
-        if param not in self.places:
-            raise foreign_parameter(param)
-        return self.places[cast(nn.Parameter, param)]
+        trainable = [slot for bucket in grads for slot in bucket.slots]
+        self._hooks = GradientHooks(trainable, self.before_gradient, self.after_gradient)
+        self._syncing = True
+        self._has_stepped = False
+        self._training: BackwardPass | None = None  # the pass that is storing our gradients
+        self._rewinding: BackwardPass | None = None  # the pass that the schedule follows
+        self._unsharded: dict[Bucket, None] = {}  # an ordered set
 
-    def adopt(self, optimizer: Optimizer) -> None:
-        """Make `optimizer` the model's own, starting from rank 0's state if it has any."""
-        self.optimizer = optimizer
-        for param, (_, slot) in self.places.items():
-            for key, value in optimizer.state.get(param, {}).items():
-                if isinstance(value, Tensor) and not value.is_meta:
-                    own = value.to(self.comm.device)
-                    value.copy_(self.from_first_rank(own, f"{key} of {slot.name}"))
-        if self.settings.has_masters:
-            MasterOptimizer(self, optimizer)
+    # Forward
 
-    def from_first_rank(self, tensor: Tensor, name: str) -> Tensor:
-        """A copy of rank 0's version of `tensor`. A sparse one stays this rank's own."""
-        if tensor.layout != torch.strided:
-            return tensor
-        first = tensor.detach().clone(memory_format=torch.contiguous_format)
-        self.topology.everyone.broadcast(first.view(-1), name)
-        return first
+    def before_forward(self, module: nn.Module, recorded: bool) -> None:
+        if not self.schedule.running and not _torch.in_backward():
+            self.schedule.rewind = None  # left by a pass that raised
+        self.schedule.enter(module, recorded, _torch.next_node_number())
+        self.follow_schedule()
+
+    def after_forward(self, module: nn.Module) -> None:
+        self.schedule.leave(module, _torch.next_node_number())
+        self.follow_schedule()
+        if not self.schedule.running and not _torch.in_backward():
+            for bucket in self.schedule.kept:
+                bucket.unit.cache()  # autograd must never save a weight behind our back
+
+    # Backward
+
+    def before_backward(self) -> bool:
+        """Join the current pass, unless it will store no gradient of ours."""
+        if self._training is not None and self._training.is_current:
+            return True
+        if not (expected := self._hooks.about_to_run()):
+            return False
+        checks.not_nested(self._training)
+        checks.same_parameters(self.model, self.places)
+        assigned_grads.take(self.reducer.buckets, self._changes_by_user())
+        self.reducer.begin(expected)
+        self._training = BackwardPass(on_end=self.after_backward)
+        return True
+
+    def before_node(self, trace: Trace[Bucket]) -> None:
+        """Autograd is about to run a node that the forward pass `trace` made."""
+        if self.join_backward().is_current:
+            self._rewind(self.schedule.rewind_to(trace, _torch.current_node_number()))
+
+    def before_gradient(self, slot: Slot, gradient: Tensor | None) -> None:
+        self.before_backward()
+        if gradient is not None:
+            checks.reducible(slot, gradient)
+            if isinstance(self.places[slot.param][0].grads, ScatteredGrads):
+                slot.param.grad = None  # autograd cannot add to the stand-in
+
+    def after_gradient(self, slot: Slot, gradient: Tensor | None) -> None:
+        grads = self.places[slot.param][0].grads
+        if gradient is not None and slot.param.grad is not None:
+            grads.take(slot)
+        self.reducer.count_gradient(grads)
+        if self._syncing and not self.stage.shards_parameters:  # stage 3 reduces as it rewinds
+            self.reducer.reduce_in_order()
+
+    def after_backward(self) -> None:
+        self._end_rewind()
+        if self._syncing:
+            self.reducer.finish()
+            if not self._has_stepped:  # the user may update by hand, with no step to wait in
+                self.reducer.learn_order()
+        self._training = None
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes inside send nothing, and add to a whole gradient on this rank."""
-        before, self.reducer.syncing = self.reducer.syncing, False
+        before, self._syncing = self._syncing, False
         try:
             yield
         finally:
-            self.reducer.syncing = before
+            self._syncing = before
+
+    # The update, which is in `optimizer.py`
+
+    def before_using_gradients(self, action: str) -> None:
+        """Make sure that every gradient there is, is a mean over all ranks."""
+        checks.not_in_backward(self._training, action)
+        assigned = self._changes_by_user()
+        checks.all_reduced(self.reducer.buckets, action)
+        if assigned:  # from torch.autograd.grad, say, and so this rank's alone
+            checks.assigned_alike(assigned, self._hooks, self.comm)
+            assigned_grads.take(self.reducer.buckets, assigned)
+            self.reducer.begin(expected=())
+            self.reducer.finish()
 
     def before_step(self) -> None:
-        with metadata_only():
-            self._check_parameters()
-            self.reducer.settle("optimizer.step()")
-        if self.schedule is not None:
-            self.schedule.release_all()
+        checks.same_parameters(self.model, self.places)
+        self.before_using_gradients("optimizer.step()")
+        self.reducer.learn_order()
+        self.schedule.forget()
+        self.follow_schedule()
+        self._has_stepped = True
 
-    def _check_parameters(self) -> None:
-        for param in _parameters_of(self.model):
-            if (place := self.places.get(param)) is None:
-                change = "added or replaced"
-            elif param.requires_grad and not place[0].layout.trainable:
-                change = "unfrozen"
-            elif param.requires_grad and param.dtype != place[0].layout.compute_dtype:
-                change = "cast"
-            else:
-                continue
-            name = next(name for name, each in self.model.named_parameters() if each is param)
-            raise Unsupported(
-                f"{name} was {change} after the model was wrapped, so its gradient would never be "
-                "reduced: make the change first, then wrap the model"
-            )
+    # How stage 3 follows its schedule
 
-    def _named_tensors(self) -> list[tuple[str, Tensor]]:
-        return [*self.model.named_parameters(), *self.model.named_buffers()]
+    def follow_schedule(self) -> None:
+        needed, ahead = self._start_unsharding()
+        for bucket in ahead:
+            bucket.unit.unshard()
+        for bucket in needed:
+            bucket.unit.wait()
 
-    def _check_initialised(self, *_: object) -> None:
-        tensors = {name: tensor for name, tensor in self._named_tensors() if name in self._unset}
-        sharded = [name for name, tensor in tensors.items() if isinstance(tensor, ShardedParameter)]
-        for name in sharded:
-            bucket, slot = self.place_of(tensors[name])
-            tensors[name] = bucket.master(slot)
-        blank = [int(meta.is_blank(tensor)) for tensor in tensors.values()]
-        if sharded:  # a rank may hold none of the blank elements
-            blank = self.comm.agree(blank, "the first forward")
-        if any(blank):
-            raise Unsupported(
-                f"{list(tensors)[blank.index(1)]} was built on the meta device and has no values "
-                "yet: load them with dp.load, or set them in the init= function of dp.parallelize"
-            )
-        self._first_forward.remove()
+    def join_backward(self) -> BackwardPass:
+        if self.schedule.rewind is None or not (self._rewinding and self._rewinding.is_running):
+            self._rewinding = BackwardPass(on_end=self._end_rewind)
+            self.schedule.rewind = Rewind(trains=self.before_backward())
+        return self._rewinding
 
+    def _start_unsharding(self) -> tuple[list[Bucket], list[Bucket]]:
+        """Reshard what is not wanted, and start on what compute is waiting for."""
+        needed, ahead = self.schedule.needed, self.schedule.ahead
+        wanted = dict.fromkeys(needed + ahead) | self.schedule.kept
+        for bucket in self._unsharded:
+            if bucket not in wanted:
+                bucket.unit.reshard()
+        self._unsharded = wanted
+        for bucket in needed:
+            bucket.unit.unshard()
+        return needed, ahead
 
-def _parameters_of(model: nn.Module) -> list[nn.Parameter]:
-    """`model.parameters()` with repeats. That builds every name, which shows twice a step."""
-    modules, seen = [model], {model}
-    for module in modules:
-        for child in module._modules.values():
-            if child is not None and child not in seen:
-                seen.add(child)
-                modules.append(child)
-    return [p for module in modules for p in module._parameters.values() if p is not None]
+    def _rewind(self, stretches: Iterator[None]) -> None:
+        """Queue the due reductions before the prefetches, which can then land in a spent buffer."""
+        rewind, spent = self.schedule.rewind, None
+        assert rewind is not None
+        for _ in stretches:
+            _, ahead = self._start_unsharding()
+            due, rewind.finished = rewind.finished, []
+            for bucket in due if self._syncing else ():
+                whole = bucket.grads.whole
+                if self.reducer.reduce_if_full(bucket.grads):
+                    spent = whole
+                elif bucket.layout.trainable:
+                    rewind.finished.append(bucket)
+                del whole
+            for bucket in ahead:
+                spent = None if bucket.unit.unshard(spent) else spent
+            self.follow_schedule()
 
+    def _end_rewind(self) -> None:
+        rewind = self.schedule.rewind
+        if rewind is not None and not (self._rewinding and self._rewinding.is_current):
+            return  # an inner pass has ended, and ours goes on
+        if rewind is not None:
+            self._rewind(self.schedule.leave_trace())
+        if rewind is None or rewind.trains:
+            self.schedule.forget()
+        self.schedule.rewind = None
+        self.follow_schedule()
 
-def find_engine(module: nn.Module) -> Engine | None:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"expected the model, not {type(module).__name__}")
-    return vars(getattr(module, "_orig_mod", module)).get(_ATTRIBUTE)  # through torch.compile
-
-
-def engine_of(module: nn.Module) -> Engine:
-    """The engine of a wrapped model, or of any module inside one."""
-    if (engine := find_engine(module)) is None:
-        raise ValueError("this model has not been through dp.parallelize or dp.DDP")
-    return engine
+    def _changes_by_user(self) -> assigned_grads.Assigned:
+        if self._training is not None:  # it raised
+            self.reducer.wait()
+            checks.cleared_after_failure(self.reducer.buckets)
+            self._training = None
+        return assigned_grads.notice(self.reducer.buckets)

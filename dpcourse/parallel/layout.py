@@ -1,46 +1,31 @@
-"""Which parameters travel together, and where each one lies in its bucket's flat buffer."""
+"""Where each parameter lies in its bucket's flat buffer, and which part of that is a rank's."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 _ALIGNMENT = 16  # bytes: GPU kernels slow down on weights that start elsewhere
-_SMALL = 5 * 2**20  # bytes: a collective of its own for less costs more than it hides
-
-Kind = tuple[torch.dtype, torch.dtype, torch.dtype, bool]  # what a bucket's parameters share
 
 
 class Slot:
-    """One parameter's place in a flat buffer, and the state of its gradient.
-
-    Backward makes a gradient `unreduced`, the bucket's reduction turns it `reduced`, and clearing
-    `.grad` forgets both. While accumulating, a slot can have one of each.
-    """
+    """One parameter's place in a flat buffer."""
 
     def __init__(self, name: str, param: nn.Parameter, offset: int) -> None:
         self.name, self.param, self.offset = name, param, offset
         self.shape, self.numel = param.shape, param.numel()
         # A transposed or channels-last parameter keeps its order in memory.
         self.strides = torch.empty_like(param, device="meta").stride()
-        self.unreduced = False  # the bucket holds a gradient that only this rank has seen
-        self.reduced = False  # the bucket holds a mean over all ranks
-        self.generation = 0  # how often the gradient has been cleared
-
-    def forget_gradient(self) -> None:
-        self.unreduced = self.reduced = False
-        self.generation += 1
 
     def view(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides, int(flat.storage_offset()) + self.offset)
 
     def lies_at(self, tensor: Tensor, flat: Tensor) -> bool:
-        """Whether `tensor` starts where `view(flat)` does. Any empty tensor may as well."""
-        return not self.numel or tensor.data_ptr() == flat.data_ptr() + self.offset * flat.itemsize
+        """Whether `tensor` is `view(flat)`. Any empty tensor may as well be."""
+        start = flat.data_ptr() + self.offset * flat.itemsize
+        return not self.numel or (tensor.data_ptr() == start and tensor.stride() == self.strides)
 
     def flatten(self, whole: Tensor) -> Tensor:
         """The elements of a tensor shaped like the parameter, in the flat buffer's order."""
@@ -71,76 +56,50 @@ class Layout:
         self.numel = offset + param.numel()
 
 
+class Sharding:
+    """A layout padded to `count` equal shards, of which this rank has the one numbered `index`.
+
+    A parameter's *piece* is its part of that shard: a run of elements, which may be empty. With no
+    `count`, as at stage 0, it is the whole parameter in its own shape.
+    """
+
+    def __init__(self, layout: Layout, device: torch.device, index: int, count: int | None) -> None:
+        self.layout, self.slots, self.label = layout, layout.slots, layout.label
+        self.device, self.is_sharded = device, count is not None
+        self.numel = round_up(layout.numel, count or 1)
+        self.shard_numel = self.numel // (count or 1)
+        self._start = index * self.shard_numel
+
+    def allocate(self, dtype: torch.dtype) -> Tensor:
+        with torch.inference_mode(False):  # it may outlive an evaluation
+            return torch.empty(self.numel, dtype=dtype, device=self.device)
+
+    def pack(self, dtype: torch.dtype) -> Tensor:
+        """A flat copy of the parameters."""
+        flat = self.allocate(dtype).zero_()
+        for slot in self.slots:
+            slot.view(flat).copy_(slot.param.data)
+        return flat
+
+    def shard_of(self, flat: Tensor) -> Tensor:
+        return flat[self._start : self._start + self.shard_numel]
+
+    def own_range(self, slot: Slot) -> range:
+        """Which elements of `slot.flatten(parameter)` are this rank's."""
+        first = self._start - slot.offset
+        return range(slot.numel)[max(first, 0) : max(first + self.shard_numel, 0)]
+
+    def piece(self, slot: Slot, shard: Tensor) -> Tensor:
+        if not self.is_sharded:
+            return slot.view(shard)
+        first = slot.offset - self._start
+        return shard[max(first, 0) : max(first + slot.numel, 0)]
+
+    def piece_of(self, slot: Slot, whole: Tensor) -> Tensor:
+        """The same elements, of a tensor shaped like the parameter."""
+        own = self.own_range(slot)
+        return slot.flatten(whole)[own.start : own.stop] if self.is_sharded else whole
+
+
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
-
-
-def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The likely units of a model that names none: entries of its outermost stacks of blocks."""
-    children = list(module.children())
-    is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
-    kinds = [type(child) for child in children] if is_stack else []
-    for child in children:
-        if kinds.count(type(child)) > 1 and any(True for _ in child.children()):
-            yield child
-        else:
-            yield from repeated_blocks(child)
-
-
-def assign_buckets(
-    model: nn.Module,
-    units: Sequence[nn.Module],
-    capacity: float,
-    compute_dtypes: Mapping[nn.Parameter, torch.dtype],
-    label_suffix: str = "",
-    *,
-    sharded_weights: bool,
-) -> list[Layout]:
-    """Cut the parameters, in the model's order, into buckets of at most `capacity` bytes.
-
-    A bucket never spans units. A parameter larger than `capacity` gets one to itself.
-
-    Backward ends at the model's first parameters, and nothing is left to hide their reduction.
-    So a bucket also ends where this tail does, unless its unit is gathered and reduced as one.
-    """
-    unnamed = {module: name for name, module in model.named_modules() if name}
-    owners = _owners(model, set(units))
-    layouts: list[Layout] = []
-    filling: dict[tuple[nn.Module, Kind], Layout] = {}
-    tail = math.inf if sharded_weights else max(capacity / 5, _SMALL)
-    passed = 0
-    for name, param in model.named_parameters():
-        unit, kind = owners[param], _kind(param, compute_dtypes.get(param))
-        leaves_tail = passed <= tail < passed + param.nbytes
-        passed += param.nbytes
-        layout = filling.get((unit, kind))
-        # A bucket that resumes after other units waits for them, so it may only be a small one.
-        room = capacity if layouts and layouts[-1].unit is unit else min(capacity, _SMALL)
-        if layout is None or leaves_tail or layout.nbytes + param.nbytes > room:
-            label = f"unit {unnamed.pop(unit)}" if unit in unnamed else f"bucket {name}"
-            layout = filling[unit, kind] = Layout(unit, label + label_suffix, *kind)
-            layouts.append(layout)
-        layout.add(name, param)
-    return layouts
-
-
-def _kind(param: nn.Parameter, compute_dtype: torch.dtype | None) -> Kind:
-    master_dtype = param.dtype
-    if compute_dtype is not None and param.requires_grad:
-        master_dtype = torch.promote_types(param.dtype, torch.float32)
-    return param.dtype, compute_dtype or param.dtype, master_dtype, param.requires_grad
-
-
-def _owners(model: nn.Module, units: set[nn.Module]) -> dict[nn.Parameter, nn.Module]:
-    """Each parameter's innermost unit; for a tied one, the innermost around all its uses."""
-    enclosing: dict[nn.Parameter, list[nn.Module]] = {}
-
-    def visit(module: nn.Module, path: list[nn.Module]) -> None:
-        path = [*path, module] if module in units else path
-        for param in module.parameters(recurse=False):
-            enclosing[param] = [unit for unit in enclosing.get(param, path) if unit in path]
-        for child in module.children():
-            visit(child, path)
-
-    visit(model, [model])
-    return {param: path[-1] for param, path in enclosing.items()}

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from dpcourse.comm.communicator import communicator
-from dpcourse.comm.world import device, rank, world_size
+from dpcourse.comm.world import communicator, device, rank, world_size
 from dpcourse.errors import Unsupported
 
 

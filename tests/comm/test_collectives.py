@@ -17,11 +17,10 @@ def test_values_and_bytes(device, ranks, kind, wanted):
         a, b, c, d, e = (tensor_of(dp.rank(), *case, device=dp.device()) for _ in range(5))
         with dp.measure.traffic() as traffic:
             collectives.all_reduce(a, "a", divisor=4)
-            in_place = collectives.reduce_scatter(b, "b")
-            collectives.all_gather(c, "c")
-        apart = collectives.reduce_scatter(d, "d", out=d.new_empty(5))
+            collectives.reduce_scatter(b, in_place := collectives.shard_of(b), "b")
+            collectives.all_gather(collectives.shard_of(c), c, "c")
+        collectives.reduce_scatter(d, apart := d.new_empty(5), "d")
         collectives.broadcast(e, "e")
-        assert in_place.data_ptr() == collectives.own_chunk(b).data_ptr()
         return [tensor.cpu() for tensor in (a, in_place, apart, c, e)], traffic
 
     total, lap = sum_of(range(size), *case), 40 * (size - 1)

@@ -50,7 +50,8 @@ def test_the_computed_delay(bytes_by_peer, seconds):
     assert TIERED.seconds(0, bytes_by_peer) == pytest.approx(seconds)
 
 
-def test_no_collective_outruns_the_link(device, ranks):
+@pytest.mark.parametrize("strict", [False, True])
+def test_no_collective_outruns_the_link(strict):
     def work():
         comm, seconds = dp.communicator(), []
         native = NativeCollectives(comm)
@@ -66,8 +67,8 @@ def test_no_collective_outruns_the_link(device, ranks):
             assert x.unique().tolist() == [comm.size]
         return seconds
 
-    size = ranks(3)
-    for seconds in dp.run(work, world_size=size, device=device, link=dp.Link("1MB/s", "5ms")):
+    size = 3
+    for seconds in run_cpu(work, world_size=size, strict=strict, link=dp.Link("1MB/s", "5ms")):
         assert min(seconds) >= 2 * (size - 1) * (0.005 + 0.012)
 
 

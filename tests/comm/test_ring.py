@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 import dpcourse as dp
-from dpcourse.comm import transport
+from dpcourse.comm import pipelined_ring
 from tests.comm.cases import (
     all_reduce_each,
     assert_sums,
@@ -45,14 +45,17 @@ def test_any_tensor_matches_one_process(device, ranks, wanted):
 @pytest.mark.parametrize("size", [2, 3, 5])
 def test_hops_cut_into_segments_keep_the_sum_bytes_and_hops(size):
     def work():
-        transport._SEGMENT_BYTES = 8  # so that neighbours' chunks differ in their counts too
+        pipelined_ring.SEGMENT_BYTES = 8  # so that neighbours' chunks differ in their counts too
         for length in range(11 * size):
             tensor = tensor_of(dp.rank(), (length,), torch.float32)
             with dp.measure.traffic() as traffic:
                 dp.ring_all_reduce(tensor)
             assert torch.equal(tensor, sum_of(range(size), (length,), torch.float32)), length
             assert traffic.hops == 2 * (size - 1)
-            assert sum(dp.communicator().share(traffic.sent)) == 2 * (size - 1) * tensor.nbytes
+            assert (
+                sum(*dp.communicator().gather_numbers(traffic.sent))
+                == 2 * (size - 1) * tensor.nbytes
+            )
         return ring_on_any_tensor([((7,), torch.float32, "dense")])
 
     for rank, (_, (part,), (whole,)) in enumerate(run_cpu(work, world_size=size, timeout=10)):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dpcourse as dp
-from dpcourse.comm.tree import tree_all_reduce
+from dpcourse.comm.direct import tree_all_reduce
 from tests.comm.cases import all_reduce_each, assert_sums, awkward_cases
 
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset
 
 import dpcourse as dp
-from dpcourse.comm.world import world
+from dpcourse.comm.world import runtime
 from tests.launch.processes import python
 
 
@@ -164,7 +164,7 @@ def test_a_ranks_exit_handlers_run(tmp_path):
 def test_link_and_init_inside_a_rank():
     def fn():
         dp.init()
-        return world().link
+        return runtime().link
 
     assert dp.run(fn, link=dp.Link("1Gb/s")) == [dp.Link("1Gb/s")] * 2
 

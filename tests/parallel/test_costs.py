@@ -18,6 +18,7 @@ from dpcourse.comm.communicator import Communicator
 from dpcourse.course.bench import footprint, process
 from dpcourse.course.bench.contenders import Workload
 from dpcourse.course.bench.namespace import on_own_loopback
+from dpcourse.parallel.unit import State
 from tests.launch.processes import isolation
 from tests.parallel.parity import STAGES
 
@@ -221,10 +222,10 @@ def test_reductions_start_during_backward_despite_an_unused_parameter(order):
 def test_stage_3_gathers_ahead_in_both_passes(prefetch):
     def work():
         trainer, seen = Trainer(3, prefetch=prefetch), []
-        buckets = trainer.model._dpcourse_engine.buckets
+        buckets = trainer.model._dpcourse.engine.buckets
 
         def look(*_):
-            present = (b.weights is not None or b._arriving is not None for b in buckets)
+            present = (bucket.unit.state is not State.SHARDED for bucket in buckets)
             seen.append([index for index, here in enumerate(present) if here])
 
         trainer.model[7].down.register_forward_hook(look)

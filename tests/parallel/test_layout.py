@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from dpcourse.parallel.layout import assign_buckets
+from dpcourse.parallel.bucketing import assign_buckets
 
 MIB = 2**20
 

@@ -215,7 +215,7 @@ def differentiable_backward(stage):
 def reading_a_sharded_gradient(stage):
     job = wrapped(stage)
     job.backward(job.loss)
-    job.model.last.bias.grad.sum()
+    job.model.last.bias.grad.cumsum(0)
 
 
 @refused("another rank's shard", stages=(1,))

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch.optim import AdamW, Optimizer
 
-from dpcourse.comm.communicator import communicator
-from dpcourse.comm.world import device, rank, world_size
+from dpcourse.comm.world import communicator, device, rank, world_size
 from dpcourse.course.gpt import GPT, Block, next_token_loss
 from dpcourse.parallel.api import parallelize
 
@@ -89,14 +88,14 @@ def _no_communication(model: GPT, stage: int, _: Workload) -> tuple[nn.Module, O
     """The floor: the plain model, updating as many elements as a rank of this stage does."""
     if stage == 0:
         return model, AdamW(model.parameters())
-    shares = {p: p.data.view(-1)[: p.numel() // world_size()] for p in model.parameters()}
+    shards = {p: p.data.view(-1)[: p.numel() // world_size()] for p in model.parameters()}
 
     def take_gradients(*_: object) -> None:
-        for param, share in shares.items():
+        for param, shard in shards.items():
             if param.grad is not None:
-                share.grad, param.grad = param.grad.view(-1)[: len(share)], None
+                shard.grad, param.grad = param.grad.view(-1)[: len(shard)], None
 
-    optimizer = AdamW(shares.values())
+    optimizer = AdamW(shards.values())
     optimizer.register_step_pre_hook(take_gradients)
     return model, optimizer
 

@@ -1,38 +1,35 @@
-"""A rank's peak memory in a step, as the kernel or CUDA's allocator sees it."""
+"""A rank's peak memory in a step, as the kernel or a GPU's allocator sees it."""
 
 from __future__ import annotations
 
 import gc
 from dataclasses import replace
 
-import torch
-
-from dpcourse.comm.world import device
+from dpcourse.comm.world import accelerator
 from dpcourse.course.bench import process
 from dpcourse.course.bench.contenders import Workload
 
 
 def peak_bytes(workload: Workload, contender: str, stage: int, eager_free: bool) -> int | None:
     """The peak of two steps after a first, above a baseline. Each call needs fresh ranks."""
-    on_gpu = device().type == "cuda"
-    if not on_gpu and not process.AVAILABLE:
+    meter = accelerator().allocator or process
+    if meter is process and not process.AVAILABLE:
         return None
-    if eager_free and not on_gpu:
+    if meter is process and eager_free:
         process.return_freed_memory_at_once()
     tiny = replace(workload, blocks=2, width=32).step(contender, stage)
     for _ in range(2):  # pages in the code
         tiny()
     gc.collect()
-    baseline = torch.cuda.memory_allocated() if on_gpu else process.resident_bytes()
+    baseline = meter.resident_bytes()
 
     step = workload.step(contender, stage)
     step()
     gc.collect()
-    (torch.cuda.reset_peak_memory_stats if on_gpu else process.reset_peak)()
+    meter.reset_peak()
     step()
     step()
-    peak = torch.cuda.max_memory_allocated() if on_gpu else process.peak_resident_bytes()
-    return peak - baseline
+    return meter.peak_resident_bytes() - baseline
 
 
 def formula(stage: int, ranks: int) -> float:

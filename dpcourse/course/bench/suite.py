@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from dpcourse.comm.world import device
+from dpcourse.comm.world import accelerator
 from dpcourse.course.bench import footprint, timing
 from dpcourse.course.bench.contenders import CONTENDERS, Workload
 from dpcourse.course.bench.timing import Row
@@ -70,19 +68,10 @@ def _on_one_thread(fn: Callable[..., Any], *args: Any) -> Any:
 
 
 def _machine() -> Row:
-    on_gpu = device().type == "cuda"
     return {
-        "backend": "nccl" if on_gpu else "gloo",
-        "device": torch.cuda.get_device_name() if on_gpu else _processor(),
+        "backend": accelerator().backend,
+        "device": accelerator().name,
         "cores": os.cpu_count(),
         "torch": str(torch.__version__),
         "python": platform.python_version(),
     }
-
-
-def _processor() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

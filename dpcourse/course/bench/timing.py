@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from dpcourse import measure
 from dpcourse.comm.collectives import native_all_gather, native_reduce_scatter
-from dpcourse.comm.communicator import communicator
-from dpcourse.comm.ring import ring_all_gather, ring_all_reduce, ring_reduce_scatter
+from dpcourse.comm.direct import ring_all_gather, ring_all_reduce, ring_reduce_scatter
+from dpcourse.comm.world import communicator
 from dpcourse.course.bench import process
 from dpcourse.course.bench.contenders import CONTENDERS, Step, Workload
 
@@ -32,7 +32,7 @@ def in_turns(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str
             with measure.timer() as timer:
                 for _ in range(_REPEATS):
                     call()
-            seconds[name].append(max(comm.share(timer.seconds)) / _REPEATS)
+            seconds[name].append(max(comm.gather_numbers(timer.seconds)[0]) / _REPEATS)
     summaries = {}
     for name, (_warm_up, *times) in seconds.items():
         low, median, high = statistics.quantiles(times, method="inclusive")
@@ -52,11 +52,11 @@ def time_steps(workload: Workload, stage: int, rounds: int) -> list[Row]:
 def _bytes_sent(step: Step) -> float | None:
     """The mean over ranks, as the kernel counts it. NCCL's bytes pass no such counter."""
     comm = communicator()
-    if comm.device.type != "cpu" or not process.AVAILABLE:
+    if not comm.accelerator.payload_in_sockets or not process.AVAILABLE:
         return None
     before = process.bytes_written()
     step()
-    return statistics.mean(comm.share(process.bytes_written() - before))
+    return statistics.mean(comm.gather_numbers(process.bytes_written() - before)[0])
 
 
 def time_collectives(sizes: Sequence[int], rounds: int) -> list[Row]:

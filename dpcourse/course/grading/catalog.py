@@ -7,18 +7,22 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TYPE_CHECKING, Literal
 
+import dpcourse
+from dpcourse.comm.direct import ring_all_gather, ring_all_reduce, ring_reduce_scatter
 from dpcourse.course.grading import graders
 
 if TYPE_CHECKING:
     from dpcourse.course.grading.trial import Trial
 
 Kind = Literal["build", "debug", "estimate"]
+Code = ModuleType | Callable[..., object]  # a function, or a module with all that is under it
 Grader = Callable[["Trial"], None]
 
-RING = ("dpcourse.comm.ring",)
-WHOLE_PACKAGE = ("dpcourse",)
+RING = (ring_all_gather, ring_all_reduce, ring_reduce_scatter)
+WHOLE_PACKAGE = (dpcourse,)
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,8 @@ class Exercise:
     hints: Sequence[str]
     grader: Grader
     world_sizes: Sequence[int]  # the most telling first: grading stops at the first failure
-    allows: Sequence[str]  # modules of the package that the answer may build on
-    forbids: Sequence[str]  # modules of torch that would do the task for it
+    allows: Sequence[Code]  # the parts of the package that the answer may build on
+    forbids: Sequence[Code]  # the parts of torch that would do the task for it
     cpu_seconds: float  # one call that computes for longer is taken for an endless loop
 
     @property
@@ -50,8 +54,8 @@ def exercise(
     minutes: int,
     hints: Sequence[str],
     world_sizes: Sequence[int] = (1,),
-    allows: Sequence[str] = (),
-    forbids: Sequence[str] = (),
+    allows: Sequence[Code] = (),
+    forbids: Sequence[Code] = (),
     cpu_seconds: float = 4,
 ) -> Callable[[Grader], Grader]:
     """Register the decorated function as the grader of `exercises/NAME.py`."""

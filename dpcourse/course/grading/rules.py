@@ -6,35 +6,48 @@ This keeps an honest learner on the task. It is no sandbox: an answer is ordinar
 from __future__ import annotations
 
 import functools
+import importlib
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
-from dpcourse.comm.communicator import Communicator
-from dpcourse.course.grading.catalog import Exercise
+import torch
+import torch.distributed as dist
 
+import dpcourse
+from dpcourse import _torch, accelerator, callsite, measure
+from dpcourse.accelerator.simulation import nccl
+from dpcourse.comm import communicator, world
+from dpcourse.comm.communicator import Communicator
+from dpcourse.comm.runtime import activity, probes, queue
+from dpcourse.course import gpt
+from dpcourse.course.grading.catalog import Code, Exercise
+
+_GRADING = sys.modules[__package__]
 _MOVES_DATA = re.compile("reduce|gather|scatter|broadcast|send|recv|all_?to_?all|barrier")
-_BACKENDS = ("torch.distributed", "torch._C._distributed_c10d")
-_WRAPPERS = (
-    "torch.nn.parallel",
-    "torch.distributed.fsdp",
-    "torch.distributed.optim",
-    "torch.distributed._composable",
+_BACKENDS = (dist, sys.modules[dist.ProcessGroup.__module__])
+_CONTROL_CALLS = (
+    Communicator.agree,
+    Communicator.start_agreement,
+    Communicator.gather_numbers,
+    Communicator.sum_on_device,
 )
-# These call on behalf of whoever called them.
-_GO_BETWEENS = ("dpcourse.comm.queue", "dpcourse.comm.strict", "dpcourse.course.grading.jobs")
+_GO_BETWEENS = (queue, Communicator.submit, nccl)  # these call on behalf of whoever called them
 _BASICS = (
-    *_GO_BETWEENS,
-    "dpcourse.comm.activity",
-    "dpcourse.comm.communicator",
-    "dpcourse.comm.probes",
-    "dpcourse.comm.world",
-    "dpcourse.course.gpt",
-    "dpcourse.course.grading",
-    "dpcourse.measure",
+    _GRADING,
+    _torch,
+    accelerator,
+    activity,
+    callsite,
+    communicator,
+    gpt,
+    measure,
+    probes,
+    queue,
+    world,
 )
 
 _UNMETERED = (
@@ -54,19 +67,19 @@ def enforcing(exercise: Exercise, file: str) -> Iterator[None]:
 
     @functools.cache
     def objection(module: str, function: str) -> str | None:
-        if _within(module, _BACKENDS) and _MOVES_DATA.search(function):
+        if _among(module, function, _BACKENDS) and _MOVES_DATA.search(function):
             return _UNMETERED
-        if module == "dpcourse.comm.communicator" and function in ("agree", "share"):
+        if _among(module, function, _CONTROL_CALLS):
             return _CONTROL
-        ours = module.startswith("dpcourse.") and not _within(module, (*_BASICS, *exercise.allows))
-        if ours or _within(module, (*_WRAPPERS, *exercise.forbids)):
+        allowed = _among(module, function, (*_BASICS, *exercise.allows))
+        ours = _among(module, function, [dpcourse]) and not allowed
+        if ours or _is_torchs_wrapper(module) or _among(module, function, exercise.forbids):
             return f"calls the finished version in {module}. The task is to write your own"
         return None
 
     def inspect_call(frame: FrameType, event: str, callee: Any) -> None:
         if event == "call":
-            reason = objection(frame.f_globals.get("__name__") or "", frame.f_code.co_name)
-            caller = frame.f_back
+            reason, caller = objection(*_named(frame)), frame.f_back
         elif event in ("c_call", "c_return"):  # Python 3.12.1 reports only a method's return
             reason, caller = objection(callee.__module__ or "", callee.__name__), frame
         else:
@@ -89,16 +102,31 @@ def enforcing(exercise: Exercise, file: str) -> Iterator[None]:
 def made_by(file: str, frame: FrameType | None) -> bool:
     """Whether a call is the answer's own, and not one that the package or an import needs."""
     while frame is not None:
-        module = frame.f_globals.get("__name__") or ""
-        if module not in _GO_BETWEENS and frame.f_code is not Communicator.submit.__code__:
+        if not _among(*_named(frame), _GO_BETWEENS):
             # A grader's call counts too: the answer may have given its name to another's function.
-            if frame.f_code.co_filename == file or _within(module, ("dpcourse.course.grading",)):
+            if frame.f_code.co_filename == file or _among(*_named(frame), [_GRADING]):
                 return True
-            if _within(module, ("dpcourse", "importlib")):
+            if _among(*_named(frame), (dpcourse, importlib)):
                 return False
         frame = frame.f_back
     return False
 
 
-def _within(module: str, packages: Sequence[str]) -> bool:
-    return any(module == package or module.startswith(f"{package}.") for package in packages)
+def _named(frame: FrameType) -> tuple[str, str]:
+    return frame.f_globals.get("__name__") or "", frame.f_code.co_name
+
+
+def _among(module: str, function: str, parts: Sequence[Code]) -> bool:
+    return any(
+        f"{module}.".startswith(f"{part.__name__}.")
+        if isinstance(part, ModuleType)
+        else (module, function) == (part.__module__, part.__name__)
+        for part in parts
+    )
+
+
+def _is_torchs_wrapper(module: str) -> bool:
+    """DDP, and the packages in torch.distributed, such as FSDP, which are slow to import."""
+    inner = module.removeprefix(f"{dist.__name__}.").partition(".")[0]
+    is_package = hasattr(sys.modules.get(f"{dist.__name__}.{inner}"), "__path__")
+    return _among(module, "", [torch.nn.parallel]) or (_among(module, "", [dist]) and is_package)

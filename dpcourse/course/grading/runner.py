@@ -9,9 +9,9 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import torch
-
-from dpcourse.comm.world import world
+from dpcourse.accelerator.choice import choose_backend
+from dpcourse.accelerator.simulation.memory import Race
+from dpcourse.comm.world import communicator
 from dpcourse.course.grading.catalog import Exercise
 from dpcourse.course.grading.files import is_untouched
 from dpcourse.course.grading.rules import Refused
@@ -19,7 +19,6 @@ from dpcourse.course.grading.trial import Missing, Trial, Wrong
 from dpcourse.course.grading.watchdog import Stuck
 from dpcourse.errors import OutOfStep, PeerLost
 from dpcourse.launch import RankError, run
-from dpcourse.launch.settings import choose_backend
 
 Status = Literal["not started", "failing", "passed"]
 
@@ -42,6 +41,7 @@ def grade_file(exercise: Exercise, path: Path, *, run_untouched: bool = False) -
     try:
         source = path.read_bytes()
         compile(source, shown, "exec", dont_inherit=True)
+        decode_source(source)  # the compiler lets a comment in another encoding pass
     except FileNotFoundError:
         command = f"dpcourse check {exercise.name} --restore"
         advice = f" `{command}` writes a fresh one." if path.parent.name == "exercises" else ""
@@ -79,23 +79,20 @@ def first_failure(exercise: Exercise, source: bytes, file: str, seed: int = 0) -
 
 
 def _runs(exercise: Exercise) -> list[tuple[int, str]]:
-    """Each world size on GPUs if there are enough. The CPU goes first: only it can see a race."""
-    on_gpu = [
-        size
-        for size in exercise.world_sizes
-        if exercise.kind != "estimate" and choose_backend("auto", size, None).gpus
-    ]
-    on_cpu = [size for i, size in enumerate(exercise.world_sizes) if not i or size not in on_gpu]
-    return [(size, "cpu") for size in on_cpu] + [(size, "cuda") for size in on_gpu]
+    """Each world size on GPUs if there are enough. A simulation goes first: it can see a race."""
+    if exercise.kind == "estimate":
+        return [(size, "cpu") for size in exercise.world_sizes]
+    backends = {size: choose_backend("auto", size) for size in exercise.world_sizes}
+    simulated = [size for i, size in enumerate(backends) if not i or not backends[size].gpus]
+    on_gpu = [(size, backend.name) for size, backend in backends.items() if backend.gpus]
+    return [(size, "simulated") for size in simulated] + on_gpu
 
 
 def _rank(exercise: Exercise, source: bytes, file: str, scratch: Path, seed: int) -> str:
     lines = decode_source(source).splitlines(keepends=True)
     linecache.cache[file] = (len(source), None, lines, file)
-    world().checks = True
-    trial = Trial(exercise, file, scratch, seed)
-    if trial.device.type == "cuda":  # cuBLAS takes its workspace from the allocator, on first use
-        torch.nn.Linear(8, 8, device=trial.device)(trial.randn(8, 8).float()).sum().backward()
+    communicator().runtime.checks = True
+    trial = Trial(communicator(), exercise, file, scratch, seed)
     try:
         trial.load(source)
         exercise.grader(trial)
@@ -126,6 +123,8 @@ def _explain_error(error: BaseException, file: str, who: str) -> str:
         return f"`{frames[-1].name}` is not written yet (line {frames[-1].lineno})."
     if isinstance(error, SystemExit):
         return f"{who} called exit, where it should return.{lines}"
+    if isinstance(error, Race):
+        return f"{who} has a race: {error}.{lines}"
     if not frames:
         return f"The grader could not call your code or use its result as the task says: {summary}"
     return f"{who} raised {summary}{lines}"
@@ -143,7 +142,7 @@ def _explain_ranks(error: RankError) -> str:
 
 
 def _unreadable(error: BaseException, source: bytes) -> str:
-    if b"\0" in source:
+    if b"\0" in source or isinstance(error, UnicodeError) or "unicode error) 'utf" in str(error):
         return "Python cannot read the file. Save it as UTF-8."
     if isinstance(error, SyntaxError):
         line = f"\n  {error.text.strip()}" if error.text else ""

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dpcourse.comm.communicator import communicator
+from dpcourse.comm.communicator import Communicator
 from dpcourse.course.grading.catalog import Exercise
 from dpcourse.course.grading.cost import Cost, amount
 from dpcourse.course.grading.jobs import Jobs, recording
@@ -44,9 +44,10 @@ class Trial:
     jobs: Jobs  # of the running case
     cost: Cost  # of the last case
 
-    def __init__(self, exercise: Exercise, file: str, scratch: Path, seed: int) -> None:
-        self._exercise, self._file = exercise, file
-        self._comm = communicator()
+    def __init__(
+        self, comm: Communicator, exercise: Exercise, file: str, scratch: Path, seed: int
+    ) -> None:
+        self._comm, self._exercise, self._file = comm, exercise, file
         self.rank, self.size, self.device = self._comm.rank, self._comm.size, self._comm.device
         self.scratch = scratch  # a folder that all ranks share
         self.random = random.Random(f"{exercise.name} {self.size} {seed}")
@@ -89,12 +90,12 @@ class Trial:
     def case(self, label: str, *, with_memory: bool = False, rules: bool = True) -> Iterator[None]:
         """Enclose a call of the answer, and leave what it cost in `self.cost`.
 
-        Races are caught only without `with_memory`. The `rules` against ready-made collectives
-        slow the memory meter several times over, so a long case may leave them to another.
+        The memory meter waits for the device, which can hide a race. The `rules` against
+        ready-made collectives slow it several times over, so a long case may leave them to another.
         """
         self.describe(label)
         with ExitStack() as meters:
-            self.jobs = meters.enter_context(recording(strict=not with_memory))
+            self.jobs = meters.enter_context(recording(self._comm.runtime.queue))
             self._memory = meters.enter_context(memory()) if with_memory else None
             self._peak_from = 0
             with self._guarded(rules=rules):
@@ -135,10 +136,13 @@ class Trial:
 
     @contextmanager
     def _guarded(self, *, rules: bool = True) -> Iterator[None]:
-        # CUDA spins while it waits, and NCCL connects on first use.
-        seconds = self._exercise.cpu_seconds * (1 if self.device.type == "cpu" else 15)
+        # A GPU's host spins while it waits, and NCCL connects on first use.
+        seconds = self._exercise.cpu_seconds * (
+            1 if self._comm.accelerator.payload_in_sockets else 15
+        )
         guard = enforcing(self._exercise, self._file) if rules else nullcontext()
-        with watchdog(self._file, seconds), guard:
+        # The rules and the watchdog see only this thread, so backward's hooks must run on it too.
+        with watchdog(self._file, seconds), guard, torch.autograd.set_multithreading_enabled(False):
             yield
 
     def everyones(self, value: T) -> list[T]:
@@ -146,6 +150,7 @@ class Trial:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
+            self._comm.runtime.finish()  # so that the grader or the answer may make a group
         return values
 
     # Checks of values
@@ -250,8 +255,6 @@ def _flaw(got: object, expected: Tensor, tolerance: float) -> str | None:
     detail = f"is {have[first]:.9g}, and should be {want[first]:.9g}"
     if len(have) > 1:
         detail = f"is wrong in {int(wrong.sum())} of {len(have)} places: element {first} {detail}"
-    if have.isnan().any():
-        detail += ". A job's output holds NaN here until the job has been waited for"
     return detail
 
 

@@ -5,7 +5,7 @@ pytest.importorskip("ipywidgets")
 
 import dpcourse as dp
 from dpcourse.comm.choose import all_reduce_seconds
-from dpcourse.comm.probes import Transfer
+from dpcourse.comm.runtime.probes import Transfer
 from dpcourse.course.figures.chunks import play_hops
 from dpcourse.course.figures.latency import explore_all_reduce
 from dpcourse.course.figures.messages import plot_messages, plot_nodes, plot_tree

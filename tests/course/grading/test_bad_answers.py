@@ -31,7 +31,7 @@ def ring(body, imports=""):
         ("", "torch.distributed.all_gather_object([0] * comm.size, flat)", RAW),
         ("", "comm.group.allreduce([flat]).wait()", RAW),
         ("", "comm.agree([int(flat[0])])", "control traffic"),
-        ("", "comm.share(float(flat[0]))", "control traffic"),
+        ("", "comm.gather_numbers(float(flat[0]))", "control traffic"),
         ("", "dp.ring_all_reduce(flat)", READY_MADE),
         ("", "comm.submit(dp.tree_all_reduce, flat).wait()", READY_MADE),
         ("from dpcourse.comm.ring import Ring", "Ring(comm).all_reduce(flat)", READY_MADE),

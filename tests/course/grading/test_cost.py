@@ -1,6 +1,6 @@
 import pytest
 
-from dpcourse.comm.probes import Transfer
+from dpcourse.comm.runtime.probes import Transfer
 from dpcourse.course.grading.cost import Cost
 from dpcourse.measure import Traffic
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpcourse.comm.ring import ring_all_reduce
+from dpcourse.comm.direct import ring_all_reduce
 from dpcourse.course.grading.catalog import RING, exercise
 from dpcourse.course.grading.cost import amount
 from dpcourse.course.grading.props import Layers, flat, gradients_of, same_gradients

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from dpcourse.course.gpt import GPT, Block, next_token_loss
@@ -14,7 +15,7 @@ from dpcourse.course.grading.catalog import RING, WHOLE_PACKAGE, exercise
 from dpcourse.course.grading.props import flat, gradients_of, same_gradients
 from dpcourse.course.grading.trial import Trial
 from dpcourse.parallel.api import parallelize
-from dpcourse.parallel.weights import full_state_dict
+from dpcourse.parallel.interop.weights import full_state_dict
 
 
 class _Gate(nn.Module):
@@ -35,7 +36,7 @@ class _Gate(nn.Module):
     minutes=35,
     world_sizes=(3, 1),
     allows=RING,
-    forbids=("torch.utils.checkpoint",),
+    forbids=(torch.utils.checkpoint,),
     hints=(
         "Run forward under `torch.no_grad()`, keeping only some of the blocks' inputs. Then go "
         "backwards: run a stretch again with gradients on, and backpropagate through it.",

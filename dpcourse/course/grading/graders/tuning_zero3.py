@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dpcourse.comm.ring import ring_all_gather, ring_reduce_scatter
+from dpcourse.comm.direct import ring_all_gather, ring_reduce_scatter
 from dpcourse.course.grading.catalog import RING, exercise
 from dpcourse.course.grading.trial import Trial
 

@@ -19,7 +19,7 @@ from dpcourse.course.grading.trial import Trial
     minutes=40,
     world_sizes=(4, 1, 3),
     allows=RING,
-    forbids=("torch.optim",),
+    forbids=(torch.optim,),
     hints=(
         "Picture all the parameters end to end, padded with zeros to a multiple of d. Write one "
         "helper that builds this from a list of tensors; it serves weights, gradients and decay.",

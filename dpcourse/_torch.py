@@ -1,0 +1,220 @@
+"""Every use of torch's private API. These are why torch's version has an upper bound."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import timedelta
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.autograd.graph import Node
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["Store", "tree_leaves", "tree_map_only"]
+
+T = TypeVar("T", bound=Tensor)
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+# Tensors
+
+DISPATCH_ONLY: Any = torch._C._disabled_torch_function_impl  # as a `__torch_function__`
+
+
+def as_plain_tensors() -> AbstractContextManager[None]:
+    """Skip the `__torch_function__` of subclasses, such as a sharded parameter's checks."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_memory(kind: type[T], *layout: Any, **options: Any) -> T:
+    """An instance of a tensor subclass with a shape, strides, dtype and device, and no values."""
+    return Tensor._make_wrapper_subclass(kind, *layout, **options)
+
+
+def version(tensor: Tensor) -> int:
+    """How often it has been changed in place."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return bool(torch._C._has_storage(tensor)) and tensor.layout == torch.strided
+
+
+def other_views(tensor: Tensor) -> int:
+    """How many other tensors share this one's memory."""
+    users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return int(users) - 2  # the tensor, and the storage object of this call
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+# Operators
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees each operator that its thread, and any backward pass that the thread starts, runs."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the guard costs more than a small operator, and nothing compiles in a mode
+
+
+def unseen_by_modes() -> AbstractContextManager[None]:
+    return torch._C._DisableTorchDispatch()
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema  # type: ignore[no-any-return]
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in schema_of(operator).arguments]
+
+
+# Autograd
+
+
+def backward_pass_id() -> int | None:
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def in_backward() -> bool:
+    return backward_pass_id() is not None
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_run(node: Node) -> bool:
+    """Whether the current pass will add to the `.grad` behind this node."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # torch.autograd.grad, which returns gradients and stores none
+        return False
+
+
+def next_node_number() -> int:
+    """Each thread numbers the nodes that it creates. Backward runs them from the highest down."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def current_node_number() -> int:
+    return int(torch._C._current_autograd_node()._sequence_nr())
+
+
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def route_backward(run: Callable[[Callable[[], Any]], Any]) -> None:
+    """For good, hand every backward pass to `run`, as a function that performs it."""
+    module: Any = torch.autograd
+    engine = module._engine_run_backward
+    module._engine_run_backward = lambda *args, **kwargs: run(lambda: engine(*args, **kwargs))
+
+
+def thread_state() -> Callable[[], AbstractContextManager[None]]:
+    """What autograd carries over to a thread of its own, as a context to enter there."""
+    modes, hooks = _get_current_dispatch_mode_stack(), saved_tensor_hooks()
+    autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.autocast("cpu", *autocast))
+            if hooks is not None:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            for mode in modes:
+                stack.enter_context(mode)
+            yield
+
+    return restored
+
+
+# Modules
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def parameters_with_repeats(model: nn.Module) -> list[nn.Parameter]:
+    """Like `model.parameters()`, which builds every name and so would show in each step's time."""
+    modules, seen = [model], {model}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return [p for module in modules for p in module._parameters.values() if p is not None]
+
+
+def has_parameter_slots(module: nn.Module) -> bool:
+    return bool(module._parameters)
+
+
+def has_running_statistics(module: nn.Module) -> bool:
+    return isinstance(module, _NormBase) and module.track_running_stats
+
+
+def reset_parameters(module: nn.Module) -> None:
+    for name in ("reset_parameters", "_reset_parameters"):
+        if callable(reset := getattr(module, name, None)):
+            reset()
+            return
+
+
+# Optimizers
+
+
+def unhooked_step(optimizer: Optimizer) -> None:
+    """The class's own `step`, without the hooks that torch wraps around it."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def replace_step(optimizer: Optimizer, step: Callable[[Any], Any]) -> None:
+    """Make `optimizer.step(closure)` call `step`. Its hooks and schedulers work as before."""
+
+    def noticed_by_schedulers(_optimizer: Optimizer, closure: Any = None) -> Any:
+        vars(optimizer)["_opt_called"] = True
+        return step(closure)
+
+    hooked = Optimizer.profile_hook_step(noticed_by_schedulers)
+    vars(hooked)["_wrapped_by_lr_sched"] = True
+    vars(optimizer)["step"] = MethodType(hooked, optimizer)
+
+
+# Process groups
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    return group._get_backend(device).options._timeout
+
+
+def set_default_timeouts(timeout: timedelta) -> None:
+    for default in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        setattr(dist.distributed_c10d, default, timeout)
+
+
+def own_store(prefix: str) -> Store:
+    """A part of the default process group's store."""
+    return PrefixStore(prefix, dist.distributed_c10d._get_default_store())

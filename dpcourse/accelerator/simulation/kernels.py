@@ -1,0 +1,144 @@
+"""Book every operator as a kernel on the current stream, and every read of a value as a wait."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from dpcourse import _torch
+from dpcourse.accelerator.census import is_wrapper
+from dpcourse.accelerator.simulation.memory import Access, Memory
+from dpcourse.accelerator.simulation.streams import Streams
+from dpcourse.callsite import call_site
+
+_MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"}
+_SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2"}
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
+
+
+class Kernel(NamedTuple):
+    """What an operator does with its arguments."""
+
+    name: str
+    arguments: tuple[str, ...]
+    written: frozenset[str]
+    reads: bool  # False if it takes only their shapes
+    is_view: bool
+    stops_host: bool
+
+    @staticmethod
+    @cache
+    def of(operator: Any) -> Kernel:
+        schema, name = _torch.schema_of(operator), operator.overloadpacket.__name__
+        written = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
+        aliases = not written and any(each.alias_info for each in schema.returns)
+        return Kernel(
+            name,
+            tuple(argument.name for argument in schema.arguments),
+            frozenset(written),
+            reads=not name.endswith("_like") and not name.startswith("new_"),
+            is_view=aliases or name == "_unsafe_view" or torch.Tag.inplace_view in operator.tags,
+            stops_host=torch.Tag.data_dependent_output in operator.tags or name in _SIZED_BY_VALUES,
+        )
+
+
+class Kernels(_torch.OperatorMode):
+    def __init__(self, streams: Streams, memory: Memory) -> None:
+        super().__init__()
+        self._streams, self._memory = streams, memory
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_wrapper, types)):
+            return NotImplemented  # its own operators, on what it wraps, come back here
+        if func.namespace == "c10d":  # issued from C++, as by torch's DDP, and left to gloo
+            return func(*args, **(kwargs or {}))
+        profiler = sys.getprofile()
+        sys.setprofile(None)  # a grader's, which would go through all of this
+        try:
+            return self._run(func, args, kwargs or {})
+        finally:
+            sys.setprofile(profiler)
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kernel, result = Kernel.of(func), func(*args, **kwargs)
+        new = [tensor for tensor in _tensors(result) if not self._memory.is_known(tensor)]
+        if kernel.is_view and not new:
+            return result
+        stream = self._streams.current
+        read = Access(kernel.name, stream, stream.clock[stream], False, call_site())
+        write = Access(kernel.name, stream, read.tick, True, read.site)
+        for name, value in (*zip(kernel.arguments, args, strict=False), *kwargs.items()):
+            for tensor in _tensors(value) if kernel.reads else ():
+                self._memory.access(tensor, write if name in kernel.written else read)
+        for tensor in new:
+            self._memory.block_of(tensor)
+            if "empty" not in kernel.name:
+                self._memory.access(tensor, write)
+        if kernel.name in _MATRIX_PRODUCTS:
+            self._memory.use_workspace()
+        if kernel.stops_host and not _counts_an_optimizers_steps():
+            self._read_by_host(kernel.name, args[0])
+        return result
+
+    def _read_by_host(self, what: str, tensor: Tensor) -> bool:
+        """Whether that took a wait for the device."""
+        if (block := self._memory.block_of(tensor)) is None or block.on_host:
+            return False
+        stream = self._streams.current
+        self._memory.access(tensor, Access(what, stream, stream.clock[stream], False, call_site()))
+        self._streams.host_waits(what, stream.record_event())
+        return True
+
+    def follow_methods(self) -> None:
+        """On the CPU these run no operator, so they are wrapped, for good."""
+        memory, to, resize = self._memory, Tensor.to, UntypedStorage.resize_
+
+        def reading(method: Callable[..., Any]) -> Callable[..., Any]:
+            @wraps(method)
+            def read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+                result = method(tensor, *args, **kwargs)
+                waited = self._read_by_host(method.__name__, tensor)
+                if waited and result is tensor and type(tensor) is Tensor:
+                    memory.move_to_host(result := tensor.clone())
+                return result
+
+            return read
+
+        @wraps(to)
+        def to_device(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            result: Tensor = to(tensor, *args, **kwargs)
+            block = memory.block_of(result)
+            moves = any(isinstance(arg, torch.device) for arg in (*args, *kwargs.values()))
+            return result.clone() if moves and block is not None and block.on_host else result
+
+        def resize_(storage: UntypedStorage, size: int) -> UntypedStorage:
+            memory.resizing(storage)
+            resize(storage, size)
+            memory.resized(storage)
+            return storage
+
+        methods = {name: reading(getattr(Tensor, name)) for name in ("cpu", "numpy", "tolist")}
+        for name, method in (methods | {"to": to_device}).items():
+            setattr(Tensor, name, method)
+        setattr(UntypedStorage, "resize_", resize_)  # noqa: B010
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    for item in value if isinstance(value, list | tuple) else (value,):
+        if isinstance(item, Tensor):
+            yield item
+
+
+def _counts_an_optimizers_steps() -> bool:
+    """torch's optimizers keep those counts on the host, which here looks just like the device."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(_OPTIMIZERS)

@@ -1,0 +1,1 @@
+"""What carries the collectives: the transport, the queue, and the checks between ranks."""

@@ -1,0 +1,192 @@
+"""Communication that runs beside compute, in the order it was submitted.
+
+A process has one queue for all its groups, and a direct call waits for the queue to empty. So
+ranks that run the same program issue in the same order, which NCCL demands.
+"""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from dpcourse.accelerator.device import Accelerator, SideStream
+from dpcourse.callsite import call_site, thread_context
+from dpcourse.comm.runtime import probes
+
+T = TypeVar("T")
+
+
+class Handle(Generic[T]):
+    """A submitted job. Leave its buffers alone until `wait` has returned."""
+
+    def __init__(self, finish: Callable[[], T]) -> None:
+        self._finish: Callable[[], T] | None = finish
+
+    def wait(self) -> T:
+        """Return the job's result, or raise its error. Waiting again is harmless."""
+        if self._finish is not None:
+            self._result = self._finish()
+            self._finish = None  # lets go of the job's buffers
+        return self._result
+
+
+class Job(Generic[T]):
+    """A call, with the thread-local state it needs wherever it runs."""
+
+    def __init__(self, fn: Callable[..., T], args: tuple[Any, ...]) -> None:
+        self.fn, self.args = fn, args
+        self._site = call_site()
+        self._inference = torch.is_inference_mode_enabled()
+
+    def run(self) -> T:
+        thread_context.submitted_at = self._site
+        try:
+            with torch.inference_mode(self._inference), torch.no_grad():
+                return self.fn(*self.args)
+        finally:
+            thread_context.submitted_at = None
+
+
+class Queue(ABC):
+    """Jobs are numbered from 1. They end in order, so waiting for one waits for all before it."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.submitted = self.waited_for = 0
+        self._accelerator = accelerator
+        self._thread = threading.local()
+        self._drained = True
+
+    @property
+    def in_job(self) -> bool:
+        return getattr(self._thread, "in_job", False)
+
+    def submit(self, fn: Callable[..., T], *args: Any) -> Handle[T]:
+        if not callable(fn):
+            raise TypeError(
+                f"submit takes a function and its arguments, as in submit(fn, x), "
+                f"not a {type(fn).__name__}"
+            )
+        if self.in_job:  # it could never start before its parent ends
+            result = fn(*args)
+            return Handle(lambda: result)
+        self._drained = False
+        self.submitted = number = self.submitted + 1
+        finish = self._start(Job(fn, args))
+
+        def wait() -> T:
+            if self.in_job:
+                return finish()
+            self.waited_for = max(self.waited_for, number)
+            with probes.span("wait", self._accelerator, "wait"):
+                return finish()
+
+        return Handle(wait)
+
+    def drain(self) -> None:
+        """Order whatever the caller does next after everything submitted so far."""
+        if not self._drained and not self.in_job:
+            self.waited_for = self.submitted
+            with probes.span("wait", self._accelerator, "wait"):
+                self._join()
+            self._drained = True
+
+    def _run(self, job: Job[T]) -> T:
+        self._thread.in_job = True
+        try:
+            return job.run()
+        finally:
+            self._thread.in_job = False
+
+    @abstractmethod
+    def _start(self, job: Job[T]) -> Callable[[], T]:
+        """Set `job` going, and return what waits for it. That also keeps its buffers alive."""
+
+    @abstractmethod
+    def _join(self) -> None: ...
+
+
+class ThreadQueue(Queue):
+    """gloo's waits block the host, so on the CPU jobs run on one worker thread."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        super().__init__(accelerator)
+        self._jobs: SimpleQueue[tuple[Job[Any], Future[Any]]] = SimpleQueue()
+        self._worker: threading.Thread | None = None
+        self._idle = threading.Condition()
+        self._unfinished = 0
+        self._failure: BaseException | None = None  # fails later jobs until someone has seen it
+
+    def _start(self, job: Job[T]) -> Callable[[], T]:
+        if self._worker is None:
+            self._worker = threading.Thread(target=self._work, name="dpcourse-comm", daemon=True)
+            self._worker.start()
+        future: Future[T] = Future()
+        with self._idle:
+            self._unfinished += 1
+        self._jobs.put((job, future))
+
+        def finish(_keep_alive: Job[T] = job) -> T:
+            if future.exception() is not None and not self.in_job:
+                self._join()
+            return future.result()
+
+        return finish
+
+    def _join(self) -> None:
+        with self._idle:
+            self._idle.wait_for(lambda: self._unfinished == 0)
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def _work(self) -> None:
+        while True:
+            self._serve_next()
+            with self._idle:
+                self._unfinished -= 1
+                self._idle.notify_all()
+
+    def _serve_next(self) -> None:
+        job, future = self._jobs.get()
+        try:
+            if self._failure is not None:
+                raise self._failure
+            with ExitStack() as meters:
+                for context in probes.job_contexts:
+                    meters.enter_context(context())
+                result = self._run(job)
+        except BaseException as error:
+            self._failure = error
+            future.set_exception(error)
+        else:
+            del job  # so that its buffers die with the handle, at a moment the program chose
+            future.set_result(result)
+
+
+class StreamQueue(Queue):
+    """NCCL's waits only order a stream, so on a GPU the caller queues jobs on a side stream."""
+
+    def __init__(self, accelerator: Accelerator, stream: SideStream) -> None:
+        super().__init__(accelerator)
+        self._stream = stream
+
+    def _start(self, job: Job[T]) -> Callable[[], T]:
+        with self._stream.running(buffers=job) as done:
+            result = self._run(job)
+
+        def finish(_keep_alive: Job[T] = job) -> T:
+            if not self.in_job:  # a later job is behind this one anyway
+                self._stream.wait(done)
+            return result
+
+        return finish
+
+    def _join(self) -> None:
+        self._stream.join()

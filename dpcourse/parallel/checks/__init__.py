@@ -1,0 +1,1 @@
+"""Refusals, and the checks that all ranks are doing the same."""

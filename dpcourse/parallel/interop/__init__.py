@@ -1,0 +1,1 @@
+"""What makes stock PyTorch calls and odd models work on flat, sharded state."""

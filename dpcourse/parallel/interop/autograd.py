@@ -1,0 +1,67 @@
+"""Hear from autograd: of each gradient that it stores, and of the end of its pass."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+
+from dpcourse import _torch
+from dpcourse.parallel.layout import Slot
+
+Hook = Callable[[Slot, Tensor | None], None]
+
+
+class BackwardPass:
+    """The backward pass that is running now. `on_end` is called unless it fails."""
+
+    def __init__(self, on_end: Callable[[], None]) -> None:
+        self._id = _torch.backward_pass_id()
+        callback = partial(on_end)  # held by autograd alone, so it dies with the pass
+        _torch.after_this_backward(callback)
+        self._callback = weakref.ref(callback)
+
+    @property
+    def is_current(self) -> bool:
+        return self._id == _torch.backward_pass_id()
+
+    @property
+    def is_running(self) -> bool:
+        """True also inside a second backward that this one has started."""
+        return _torch.in_backward() and self._callback() is not None
+
+
+class GradientHooks:
+    """Call two methods around the node that writes each `.grad`.
+
+    They are held weakly, because Python cannot collect a cycle through an autograd node.
+    """
+
+    def __init__(self, slots: Iterable[Slot], before: Hook, after: Hook) -> None:
+        self._nodes = {slot: accumulating_node(slot.param) for slot in slots}
+        for slot, node in self._nodes.items():
+            node.register_prehook(partial(_call, weakref.WeakMethod(before), weakref.ref(slot)))
+            node.register_hook(partial(_call, weakref.WeakMethod(after), weakref.ref(slot)))
+
+    def about_to_run(self) -> set[Slot]:
+        """The parameters that the current pass will reach."""
+        return {slot for slot, node in self._nodes.items() if _torch.will_run(node)}
+
+    def still_watch(self, slot: Slot) -> bool:
+        return accumulating_node(slot.param) is self._nodes[slot]
+
+
+def accumulating_node(param: Tensor) -> Node:
+    """It lives only as long as someone holds it."""
+    with _torch.as_plain_tensors():
+        return get_gradient_edge(param).node
+
+
+def _call(
+    method: weakref.WeakMethod[Hook], slot: weakref.ref[Slot], *grads: tuple[Tensor | None]
+) -> None:
+    if (hook := method()) is not None and (alive := slot()) is not None:
+        hook(alive, grads[-1][0])
