@@ -2,7 +2,7 @@
 
 Each save puts one part for each rank in a folder with a new name. Only when all are on the disk
 is the manifest, which names that folder, replaced by a rename. That is the one moment at which
-the old checkpoint becomes the new one.
+the old checkpoint becomes the new one. Jobs that save to one folder take turns.
 """
 
 from __future__ import annotations
@@ -14,20 +14,25 @@ import re
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-from safetensors import SafetensorError
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dpcourse.checkpoint.together import CheckpointError, from_each_rank, together
+from dpcourse.checkpoint.locks import sole_writer
+from dpcourse.checkpoint.snapshot import Snapshot
+from dpcourse.checkpoint.together import CheckpointError, from_each_rank, naming, together
 from dpcourse.comm.world import rank, world_size
 
 FORMAT_VERSION = 1
 MANIFEST = "dpcourse-checkpoint.json"
+LONG_RECORD = "record/0"  # the key of a record that is too long for a part's header
+_LONGEST_IN_HEADER = 2**24  # characters; safetensors refuses a header of over 100 MB
+_LOCK = "dpcourse-save.lock"
+_PATIENCE = 600  # seconds, for another job's save to end
 _PARTS = re.compile(r"dpcourse-parts-[0-9a-f]{16}")
 
 
@@ -37,14 +42,29 @@ class _Part(NamedTuple):
     checksum: int
 
 
+def as_path(name: str | os.PathLike[str]) -> Path:
+    """As a shell reads it: `~run` is a plain name, unless there is such a user."""
+    return Path(os.path.expanduser(name))
+
+
 def write(path: Path, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
     """Every rank calls it, with the `tensors` and the JSON `record` of its own part."""
+    metadata = {"record": json.dumps(record)}
+    if len(metadata["record"]) > _LONGEST_IN_HEADER:
+        text = bytearray(metadata.pop("record"), "ascii")
+        tensors = tensors | {LONG_RECORD: torch.frombuffer(text, dtype=torch.uint8)}
+    refusal = f"another job has been saving to {path} for {_PATIENCE} s: end it, or save elsewhere"
+    with sole_writer(path / _LOCK, patience=_PATIENCE, refusal=refusal):
+        _replace(path, tensors, metadata)
+    from_each_rank("", "save")  # so that no rank lists the folder while the old parts go
+
+
+def _replace(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     first = rank() == 0
     folder = path / f"dpcourse-parts-{from_each_rank(secrets.token_hex(8), 'save')[0]}"
     try:
         with together("save"), naming(path, "save to"):
             if first:
-                path.mkdir(parents=True, exist_ok=True)
                 _remove_unused_parts(path)
                 folder.mkdir()
         with together("save"), naming(part := folder / _part_name(rank()), "write"):
@@ -53,9 +73,10 @@ def write(path: Path, tensors: dict[str, Tensor], record: dict[str, Any]) -> Non
                     f"rank {rank()} does not see the folder that rank 0 made in {path}: "
                     "all ranks must save to one path, on a file system that they share"
                 )
-            write_tensors(part, tensors, {"record": json.dumps(record)})
-            summary = {"bytes": part.stat().st_size, "crc32": _checksum(part)}
-        parts = [json.loads(each) for each in from_each_rank(json.dumps(summary), "save")]
+            write_tensors(part, tensors, metadata)
+            with part.open("rb") as stream:
+                summary = {"bytes": part.stat().st_size, "crc32": _checksum(stream)}
+        parts = from_each_rank(summary, "save")
         with together("save"), naming(path / MANIFEST, "write"):
             if first:
                 manifest = {"format_version": FORMAT_VERSION, "folder": folder.name, "parts": parts}
@@ -66,7 +87,6 @@ def write(path: Path, tensors: dict[str, Tensor], record: dict[str, Any]) -> Non
     finally:
         if first:
             _remove_unused_parts(path)
-    from_each_rank("", "save")  # so that no rank lists the folder while the old parts go
 
 
 def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -79,38 +99,30 @@ def write_tensors(file: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     _flush(file)
 
 
-def verified_parts(path: Path) -> list[Path]:
-    """Each saved rank's file. The ranks share out the checksums, so call it `together`."""
-    parts = _read_manifest(path)
-    for index, (file, expected, checksum) in enumerate(parts):
+def listed_parts(path: Path, snapshot: Snapshot) -> list[Path]:
+    """Each saved rank's file."""
+    return [part.file for part in _read_manifest(path, snapshot)]
+
+
+def verify_parts(path: Path, snapshot: Snapshot) -> None:
+    """The ranks divide the checksums among them, so call it `together`."""
+    for index, (file, expected, checksum) in enumerate(_read_manifest(path, snapshot)):
         with naming(file, "read"):
-            if (size := file.stat().st_size) != expected:
+            stream = snapshot.stream(file)
+            if (size := os.fstat(stream.fileno()).st_size) != expected:
                 cause = "truncated" if size < expected else "not the file that was saved"
                 raise CheckpointError(f"{file} is {cause}: it has {size} bytes, not {expected}")
-            if index % world_size() == rank() and _checksum(file) != checksum:
+            if index % world_size() == rank() and _checksum(stream) != checksum:
                 raise CheckpointError(f"{file} is damaged or foreign: its checksum is wrong")
-    return [part.file for part in parts]
 
 
-@contextmanager
-def naming(file: Path, action: str) -> Iterator[None]:
-    """Say which file the system's or safetensors' complaint is about."""
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        if isinstance(error, FileExistsError):
-            cause = "a file is in the way, and a checkpoint is a folder"
-        raise CheckpointError(f"cannot {action} {file}: {cause}") from error
-
-
-def _read_manifest(path: Path) -> list[_Part]:
+def _read_manifest(path: Path, snapshot: Snapshot) -> list[_Part]:
     file = path / MANIFEST
     with naming(file, "read"):
         if not file.exists():
             cause = f"{file} is missing" if path.exists() else "it does not exist"
             raise CheckpointError(f"{path} is not a dpcourse checkpoint: {cause}")
-        text = file.read_bytes()
+        text = snapshot.stream(file).read()
     try:
         manifest = json.loads(text)
         if manifest["format_version"] > FORMAT_VERSION:
@@ -134,18 +146,17 @@ def _part_name(saved_rank: int) -> str:
 
 def _remove_unused_parts(path: Path) -> None:
     """Those of earlier saves, finished or not. If the manifest cannot be read, none."""
-    with suppress(CheckpointError, OSError):
-        current = _read_manifest(path)[0].file.parent if (path / MANIFEST).exists() else None
+    with suppress(CheckpointError, OSError), closing(Snapshot()) as snapshot:
+        current = listed_parts(path, snapshot)[0].parent if (path / MANIFEST).exists() else None
         for folder in path.iterdir():
             if _PARTS.fullmatch(folder.name) and folder != current:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _checksum(file: Path) -> int:
+def _checksum(stream: BinaryIO) -> int:
     checksum = 0
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
+    while block := stream.read(1 << 20):
+        checksum = zlib.crc32(block, checksum)
     return checksum
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from dpcourse.checkpoint import optimizer_state
-from dpcourse.checkpoint.files import MANIFEST
+from dpcourse.checkpoint.files import MANIFEST, as_path
 from dpcourse.checkpoint.model_state import ModelState
 from dpcourse.checkpoint.randomness import set_random_state
+from dpcourse.checkpoint.snapshot import snapshot_of
 from dpcourse.checkpoint.sources import Checkpoint, Weights
+from dpcourse.checkpoint.ties import check_ties
 from dpcourse.checkpoint.together import CheckpointError, from_each_rank, together
 from dpcourse.comm.world import rank
 
@@ -33,41 +36,49 @@ def load(
     be a plain safetensors file or an index of several. With `strict=False`, names that only the
     file or only the model has are passed over.
     """
-    with together("load"):
-        source, local = _open(Path(path).expanduser()), ModelState(model)
-        _check_fit(source, local, strict)
-        if optimizer is not None:
-            if not isinstance(source, Checkpoint):
-                raise CheckpointError(f"{path} holds weights alone: pass optimizer=None")
-            optimizer_state.check(source, optimizer, local)
-            random_state = _random_state(source)
-    # Each save names its folder at random, so the name tells one checkpoint from another.
-    identity = source.parts[0].parent.name if isinstance(source, Checkpoint) else "weights"
-    if len(set(from_each_rank(identity, "load"))) > 1:
-        raise CheckpointError(f"other ranks are loading another checkpoint than {path}")
+    with _opened(path) as source:
+        with together("load"):
+            local = ModelState(model)
+            _check_fit(source, local, strict)
+            check_ties(source, local)
+            if optimizer is not None:
+                if not isinstance(source, Checkpoint):
+                    raise CheckpointError(f"{path} holds weights alone: pass optimizer=None")
+                optimizer_state.check(source, optimizer, local)
+                random_state = _random_state(source)
 
-    with together("load"):
-        for entry in local.parameters.values():
-            if any(name in source.shapes for name in entry.names):
-                entry.load(source.whole(entry, entry.computed_with))
-        local.load_rest({n: source.other(n) for n in local.rest if n in source.shapes})
-        if optimizer is not None:
-            assert isinstance(source, Checkpoint)
-            optimizer_state.restore(source, optimizer, local)
-            set_random_state(random_state)
-    return source.extra
+        with together("load"):
+            for entry in local.parameters.values():
+                if any(name in source.shapes for name in entry.names):
+                    entry.load(source.whole(entry, entry.computed_with))
+            local.load_rest({n: source.other(n) for n in local.rest if n in source.shapes})
+            if optimizer is not None:
+                assert isinstance(source, Checkpoint)
+                optimizer_state.restore(source, optimizer, local)
+                set_random_state(random_state)
+        return source.extra
 
 
 def read_extra(path: str | os.PathLike[str]) -> Any:
     """A checkpoint's `extra`, for a caller that needs it in order to build the model."""
-    with together("load"):
-        return Checkpoint(Path(path).expanduser()).extra
+    with _opened(path) as source:
+        return source.extra
 
 
-def _open(path: Path) -> Checkpoint | Weights:
-    if path.name == MANIFEST:
-        return Checkpoint(path.parent)
-    return Weights(path) if os.path.isfile(path) else Checkpoint(path)
+@contextmanager
+def _opened(name: str | os.PathLike[str]) -> Iterator[Checkpoint | Weights]:
+    """What is at this path now, verified, and the same on all ranks."""
+    path = as_path(name)
+    path = path.parent if path.name == MANIFEST else path
+    kind = Weights if os.path.isfile(path) else Checkpoint
+    with snapshot_of(path, kind.list_parts) as snapshot:
+        with together("load"):
+            source = kind(path, snapshot)
+        # Each save names its folder at random, so the name tells one checkpoint from another.
+        identity = source.parts[0].parent.name if kind is Checkpoint else "weights"
+        if len(set(from_each_rank(identity, "load"))) > 1:
+            raise CheckpointError(f"other ranks are loading another checkpoint than {path}")
+        yield source
 
 
 def _check_fit(source: Checkpoint | Weights, local: ModelState, strict: bool) -> None:

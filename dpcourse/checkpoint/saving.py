@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import secrets
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch.optim import Optimizer
 from dpcourse.checkpoint import files, optimizer_state
 from dpcourse.checkpoint.model_state import ModelState
 from dpcourse.checkpoint.randomness import random_state
-from dpcourse.checkpoint.together import together
+from dpcourse.checkpoint.together import naming, together
 from dpcourse.checkpoint.values import encode
 from dpcourse.comm.world import rank, world_size
 from dpcourse.errors import Unsupported
@@ -35,7 +34,7 @@ def save(
     """
     tensors: dict[str, Tensor] = {}
     with together("save"):
-        folder, local = Path(path).expanduser(), ModelState(model)
+        folder, local = files.as_path(path), ModelState(model)
         record = {
             "extra": encode(extra, "extra", tensors),
             "rest": encode(local.rest, "the model's state_dict()", tensors),
@@ -72,7 +71,7 @@ def export(path: str | os.PathLike[str], model: nn.Module) -> None:
     Rank 0 alone holds all the weights, on the CPU. Buffers are rank 0's.
     """
     with together("export"):
-        file, local = Path(path).expanduser(), ModelState(model)
+        file, local = files.as_path(path), ModelState(model)
         for name, value in local.rest.items():
             if not isinstance(value, Tensor) or value.layout != torch.strided:
                 raise Unsupported(
@@ -94,7 +93,7 @@ def export(path: str | os.PathLike[str], model: nn.Module) -> None:
     for name, value in local.rest.items():
         keep([name], value.detach())
 
-    with together("export"), files.naming(file, "write"):
+    with together("export"), naming(file, "write"):
         if rank() == 0:
             file.parent.mkdir(parents=True, exist_ok=True)
             unfinished = file.parent / f".{file.name}.{secrets.token_hex(4)}"

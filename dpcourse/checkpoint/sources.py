@@ -14,7 +14,8 @@ from torch import Tensor
 
 from dpcourse.checkpoint import files
 from dpcourse.checkpoint.model_state import ParamState
-from dpcourse.checkpoint.together import CheckpointError
+from dpcourse.checkpoint.snapshot import Snapshot
+from dpcourse.checkpoint.together import CheckpointError, naming
 from dpcourse.checkpoint.values import DTYPES, decode
 from dpcourse.comm.world import rank
 
@@ -25,14 +26,15 @@ class _Files:
     """Safetensors files, mapped into memory. What has been read of one stays resident for as long
     as it is open, so they are opened anew every few MiB."""
 
-    def __init__(self) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
         self._open: dict[Path, Any] = {}
         self._read = 0
 
     def __getitem__(self, file: Path) -> Any:
         if file not in self._open:
-            with files.naming(file, "read"):
-                self._open[file] = safe_open(file, "pt")
+            with naming(file, "read"):
+                self._open[file] = safe_open(self._snapshot.alias(file), "pt")
         return self._open[file]
 
     def shapes(self, file: Path) -> dict[str, tuple[int, ...]]:
@@ -56,9 +58,13 @@ class _Run(NamedTuple):
 class Checkpoint:
     """A folder that `save` wrote. A stream is one parameter's weights, or an entry of its state."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._files = path, _Files()
-        self.parts = files.verified_parts(path)
+    list_parts = staticmethod(files.listed_parts)
+
+    def __init__(self, path: Path, snapshot: Snapshot) -> None:
+        self.path, self._files = path, _Files(snapshot)
+        self.parts = self.list_parts(path, snapshot)
+        files.verify_parts(path, snapshot)
+        self._records: dict[int, Any] = {}
         self._common = self._record(0)
         if self._common["ranks"] != len(self.parts):
             raise CheckpointError(f"{path / files.MANIFEST} is damaged: it lacks some of the parts")
@@ -82,8 +88,12 @@ class Checkpoint:
     def dtype(self, name: str) -> torch.dtype:
         return DTYPES[self._parameters[name]["dtype"]]
 
+    def stored_as(self, name: str) -> str:
+        """The same for all names of a parameter that was tied when it was saved."""
+        return str(self._parameters[name]["names"][0]) if name in self._parameters else name
+
     def other(self, name: str) -> Any:
-        """An entry of the state dict that is no parameter of the model being loaded."""
+        """The whole of an entry of the state dict, such as a buffer."""
         return self.rest[name] if name in self.rest else self._read(name, None, None)
 
     def whole(
@@ -120,7 +130,12 @@ class Checkpoint:
         return runs
 
     def _record(self, part: int) -> Any:
-        return json.loads(self._files[self.parts[part]].metadata()["record"])
+        if part not in self._records:
+            file = self.parts[part]
+            text = (self._files[file].metadata() or {}).get("record")
+            text = text or self._files.tensor(file, files.LONG_RECORD).numpy().tobytes()
+            self._records[part] = json.loads(text)
+        return self._records[part]
 
 
 class Weights:
@@ -128,9 +143,9 @@ class Weights:
 
     extra = None
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._files = path, _Files()
-        self.parts = _indexed(path) if path.suffix == ".json" else [path]
+    def __init__(self, path: Path, snapshot: Snapshot) -> None:
+        self.path, self._files = path, _Files(snapshot)
+        self.parts = self.list_parts(path, snapshot)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._homes: dict[str, Path] = {}
         for file in self.parts:
@@ -142,6 +157,13 @@ class Weights:
             self.shapes |= shapes
             self._homes |= dict.fromkeys(shapes, file)
 
+    @staticmethod
+    def list_parts(path: Path, snapshot: Snapshot) -> list[Path]:
+        return _indexed(path, snapshot) if path.suffix == ".json" else [path]
+
+    def stored_as(self, name: str) -> str:
+        return name
+
     def other(self, name: str) -> Tensor:
         return self._files.tensor(self._homes[name], name)
 
@@ -149,10 +171,10 @@ class Weights:
         return self.other(next(name for name in entry.names if name in self.shapes))
 
 
-def _indexed(index: Path) -> list[Path]:
+def _indexed(index: Path, snapshot: Snapshot) -> list[Path]:
     try:
-        with files.naming(index, "read"):
-            names = json.loads(index.read_bytes())["weight_map"].values()
+        with naming(index, "read"):
+            names = json.load(snapshot.stream(index))["weight_map"].values()
         return sorted({index.parent / name for name in names})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{index} is not an index of safetensors files") from error

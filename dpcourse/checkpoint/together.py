@@ -4,14 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
 
 from dpcourse.comm.communicator import communicator
-from dpcourse.comm.world import rank, world_size
+from dpcourse.comm.world import world_size
 from dpcourse.errors import Unsupported
+
+T = TypeVar("T")
 
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be written, or cannot be loaded. The message names the file."""
+
+
+@contextmanager
+def naming(file: Path, action: str) -> Iterator[None]:
+    """Say which file the system's or safetensors' complaint is about."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        if isinstance(error, FileExistsError):
+            cause = "a file is in the way, and a checkpoint is a folder"
+        raise CheckpointError(f"cannot {action} {file}: {cause}") from error
 
 
 @contextmanager
@@ -28,14 +48,11 @@ def together(step: str) -> Iterator[None]:
             raise kind(f"rank {other} failed in {step}. {failure}")
 
 
-def from_each_rank(text: str, step: str) -> list[str]:
-    """Every rank's short text, as control traffic: each fills its own row of a table of zeros."""
-    if world_size() == 1:
-        return [text]
-    comm, own = communicator(), text.encode(errors="backslashreplace")
-    (width,) = comm.agree([len(own)], step)
-    if not width:
-        return [""] * comm.size
-    mine = (bytes(rank() * width) + own).ljust(comm.size * width, b"\0")
-    table = bytes(comm.agree(list(mine), step))
-    return [table[at : at + width].rstrip(b"\0").decode() for at in range(0, len(table), width)]
+def from_each_rank(value: T, step: str) -> list[T]:
+    """Every rank's small value, by rank."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        # The collective names a rank that never comes. gloo cannot fill inference tensors.
+        with communicator().collective(step, ""), torch.inference_mode(False):
+            dist.all_gather_object(values, value)
+    return values

@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -133,7 +134,7 @@ def test_a_save_killed_at_any_point_leaves_one_whole_checkpoint(tmp_path, victim
     assert job.step == (2 if function == "_remove_unused_parts" else 1)
     assert_same(job.weights(), Job().train(job.step).weights())
     job.save(tmp_path)
-    assert len(list(tmp_path.iterdir())) == 2  # the manifest and one folder of parts
+    assert len(list(tmp_path.glob("dpcourse-parts-*"))) == 1
 
 
 def test_a_full_disk_on_one_rank_fails_all_and_keeps_the_old_files(tmp_path):
@@ -186,3 +187,44 @@ def test_a_users_files_at_the_path_are_left_alone(tmp_path):
     assert [file.read_text() for file in mine] == ["mine", "mine"]
     (part,) = set(tmp_path.glob("*/rank-0.safetensors")) - set(mine)
     assert part.stat().st_mode == mine[0].stat().st_mode
+
+
+@pytest.mark.parametrize("write", [dp.save, dp.export])
+@pytest.mark.parametrize("name", ["weight", "running_mean"])
+def test_two_values_for_one_tied_tensor_are_refused(tmp_path, write, name):
+    untied, tied = (nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)) for _ in range(2))
+    setattr(tied[1], name, getattr(tied[0], name))
+    getattr(untied[0], name).data.fill_(7)
+    write(tmp_path / "differing", untied)
+    assert f"0.{name} and 1.{name}, which" in outcome(dp.load, tmp_path / "differing", tied)
+    assert 7 not in getattr(tied[0], name)
+
+    getattr(untied[1], name).data.fill_(7)
+    write(tmp_path / "alike", untied)
+    dp.load(tmp_path / "alike", tied)
+    assert getattr(tied[0], name).tolist() == [7, 7, 7]
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert Job().train(1).save("~no such user").load("~no such user").step == 1
+    assert Path("~no such user").is_dir()
+
+
+def test_a_rank_that_skips_a_save_is_named(tmp_path):
+    def skip():
+        if dp.rank() != 1:
+            dp.save(tmp_path, nn.Linear(1, 1))
+
+    with pytest.raises(dp.RankError, match=r"^rank 1 returned while .* in save"):
+        dp.run(skip, world_size=3, device="cpu")
+
+
+def test_saving_in_inference_mode(tmp_path):
+    def save():
+        job = Job(stage=1).train(1)
+        with torch.inference_mode():
+            job.save(tmp_path)
+
+    dp.run(save, device="cpu")
+    assert_same(Job(seed=1).load(tmp_path).weights(), Job().train(1).weights())

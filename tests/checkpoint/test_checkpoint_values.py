@@ -61,3 +61,11 @@ def test_what_would_not_come_back_is_refused_by_name(round_trip, tmp_path, value
     with pytest.raises(dp.Unsupported, match=rf"extra\['a'\]\[1\] is a {type(value).__name__}"):
         round_trip({"a": (0, value)})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [b"\xff", "\n"], ids=["bytes", "text"])
+def test_more_than_fits_in_a_safetensors_header(round_trip, unit):
+    extra = {"long": unit * 55_000_000, "step": 3}
+    came_back = round_trip(extra) == extra  # outside the assert, which would print a diff
+    assert came_back
