@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import IterableDataset
@@ -47,7 +48,7 @@ def test_the_ranks_together_get_the_batches_of_one_process():
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_it_resumes_after_the_last_batch_that_the_loop_saw(workers, taken):
     alone = Loader(DATA, 6)
-    expected = [*steps(alone), *steps(alone), *steps(alone)]
+    expected = [batch for _ in range(4) for batch in steps(alone)]
     stopped = Loader(DATA, 6, num_workers=workers)
     steps(stopped)
     for _ in zip(range(taken), stopped, strict=False):
@@ -58,7 +59,78 @@ def test_it_resumes_after_the_last_batch_that_the_loop_saw(workers, taken):
         loader.load_state_dict(state)
         return steps(loader) + steps(loader)
 
-    assert joined(dp.run(resume, world_size=3, device="cpu")) == expected[8 + taken :]
+    assert (
+        joined(dp.run(resume, world_size=3, device="cpu"))
+        == expected[8 + taken :][: 16 - taken % 8]
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_look_at_any_step_disturbs_neither_the_pass_nor_the_place(options):
+    def places(look):
+        loader = Loader(DATA, 16, **options)
+        for _ in range(2):
+            for batch in loader:
+                kept = look(loader)
+                yield batch.tolist(), loader.state_dict()
+                del kept
+
+    def look_and_keep(loader):
+        next(iterator := iter(loader))
+        return iterator
+
+    expected = list(places(lambda loader: None))
+    assert list(places(lambda loader: next(iter(loader)))) == expected
+    assert list(places(look_and_keep)) == expected
+
+
+def test_one_rank_may_look_alone():
+    def epoch():
+        loader = Loader(DATA, 2)
+        return [(b.tolist(), dp.rank() or next(iter(loader)))[0] for b in loader]
+
+    assert joined(dp.run(epoch, device="cpu")) == steps(Loader(DATA, 4))
+
+
+def test_a_whole_pass_inside_another_leaves_the_place_alone():
+    loader, seen = Loader(DATA, 10), []
+    for step, batch in enumerate(loader):
+        seen.append(batch.tolist())
+        if step in (1, 4):
+            before = loader.state_dict()
+            with pytest.warns(UserWarning, match="earlier iterator is still open"):
+                assert sorted(i for inner in steps(loader) for i in inner) == DATA
+            assert loader.state_dict() == before
+    assert seen == steps(Loader(DATA, 10)) and loader.epoch == 1
+
+
+@pytest.mark.parametrize(("taken", "epochs"), [(1, [2, 3, 4]), (3, [0, 3, 4])])
+@pytest.mark.filterwarnings("ignore:this pass does not move")
+def test_an_iterator_left_in_a_variable_does_not_stop_the_epochs(taken, epochs):
+    loader, plain = Loader(DATA, 10), Loader(DATA, 10)
+    forgotten = iter(loader)
+    for _ in range(taken):
+        next(forgotten)
+    steps(plain)
+    for epoch in epochs:
+        assert steps(loader) == steps(plain) and loader.epoch == epoch
+
+
+@pytest.mark.parametrize("counts_its_own", [False, True])
+def test_a_save_after_an_epochs_last_batch_costs_no_epoch_and_adds_none(counts_its_own):
+    first, loader, seen = Loader(DATA, 8), Loader(DATA, 8), []
+    loader.load_state_dict([first.state_dict() for _ in first][-1])
+    if counts_its_own:
+        seen = [batch for _ in range(1, 3) for batch in steps(loader)]
+    while not counts_its_own and loader.epoch < 3:
+        seen += steps(loader)
+    assert seen == steps(first) + steps(first)
+
+
+def test_a_numpy_integer_is_a_batch_size():
+    loader = Loader(DATA, np.int64(4))
+    assert steps(loader) == steps(Loader(DATA, 4))
+    assert type(next(loader.state_dict() for _ in loader)["position"]) is int
 
 
 def test_it_leaves_the_random_state_of_dropout_alone():
