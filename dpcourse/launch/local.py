@@ -7,7 +7,8 @@ import os
 import sys
 import tempfile
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -60,7 +61,11 @@ def run(
     if device == "auto":
         backend.announce()
 
-    with tempfile.TemporaryDirectory(prefix="dpcourse-", ignore_cleanup_errors=True) as folder:
+    with ExitStack() as cleanup:
+        with _naming_the_temporary_folder():
+            folder = cleanup.enter_context(
+                tempfile.TemporaryDirectory(prefix="dpcourse-", ignore_cleanup_errors=True)
+            )
         sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
         job = Job(
             folder=Path(folder).absolute(),
@@ -75,8 +80,10 @@ def run(
             path=[str(entry) for entry in sys.path],
             argv=list(sys.argv),
         )
-        job.save()
-        job.call_file.write_bytes(packed)
+        with _naming_the_temporary_folder():
+            job.save()
+            job.call_file.write_bytes(packed)
+            _check_room(job.folder)
         del packed
         with Supervisor(job) as supervisor:
             try:
@@ -90,6 +97,24 @@ def run(
     if error is not None:
         raise error
     return [_result(state, call) for state in supervisor.ranks]
+
+
+@contextmanager
+def _naming_the_temporary_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"dp.run cannot write to the temporary folder {tempfile.tempdir or ''}".rstrip()
+            + f": {error.strerror}. Make room there, or set TMPDIR to another folder",
+        ) from None
+
+
+def _check_room(folder: Path) -> None:
+    """Ranks meet through a file there, and torch's error for a full disk does not say where."""
+    (probe := folder / "room").write_bytes(bytes(2**16))
+    probe.unlink()
 
 
 def _check_caller() -> None:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import os
+import pickle
 import selectors
+import signal
 import socket
+import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -25,6 +30,27 @@ _TO_CATCH_UP = 0.5  # after a failure, for the other ranks to get as far as they
 _TO_ANSWER = 2.0  # after a failure, before silence counts as frozen
 _TO_LEAVE = 10.0
 
+# A program that empties the pipes in its arguments until its stdin closes, then hands over the
+# last 16 MiB of each. It imports nothing of ours, so that it starts at once.
+_STAND_IN = """
+import os, pickle, selectors, sys
+kept, cut = {int(pipe): bytearray() for pipe in sys.argv[1:]}, set()
+selector = selectors.DefaultSelector()
+for pipe in (0, *kept):
+    selector.register(pipe, selectors.EVENT_READ)
+while 0 not in (ready := [key.fd for key, _ in selector.select()]):
+    for pipe in ready:
+        kept[pipe] += (data := os.read(pipe, 1 << 16))
+        if not data:
+            selector.unregister(pipe)
+        elif len(kept[pipe]) > 2**24:
+            del kept[pipe][: -(2**24)]
+            cut.add(pipe)
+for pipe in cut:
+    kept[pipe][:0] = b"(the start of what was printed during the suspension is lost)\\n"
+pickle.dump(list(kept.items()), sys.stdout.buffer)
+"""
+
 
 class Supervisor:
     """Leaving its `with` block, for whatever reason, ends every process of the run."""
@@ -37,7 +63,10 @@ class Supervisor:
         self._errors: list[Stream] = []
         self._screens = Screen(sys.stdout), Screen(sys.stderr)
         self._seen_live: set[Stream] = set()
+        self._backlog: list[tuple[int, bytes]] = []  # printed while the caller was suspended
+        self._back_at = -math.inf  # from reading no prints for longer than the timeout
         self._ready = 0
+        self._served_at = time.monotonic()
         self._keeper_gone = False
 
     def __enter__(self) -> Supervisor:
@@ -68,6 +97,10 @@ class Supervisor:
                     self._selector.register(near, selectors.EVENT_READ, partial(self._relay, near))
                 self._errors.append(stream)
             self._server = server.start_ranks(self.job, descriptors)
+            on_main_thread = threading.current_thread() is threading.main_thread()
+            if on_main_thread and signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
+                ours.callback(signal.signal, signal.SIGTSTP, signal.SIG_DFL)
+                signal.signal(signal.SIGTSTP, self._suspend)
             self._resources = ours.pop_all()
         return self
 
@@ -92,7 +125,7 @@ class Supervisor:
                 self._take_statements()
                 if verdict := diagnose(self.ranks, self.job.timeout):
                     self._recover_stacks()
-                    return verdict
+                    return self._allowing_for_absence(verdict)
             if self._keeper_gone:
                 raise RuntimeError(
                     f"dp.run lost the process that starts ranks\n{self._server.log()}"
@@ -104,6 +137,33 @@ class Supervisor:
         self._tell(self.ranks, "leave")
         self._serve_until(lambda: all(s.exit_code is not None for s in self.ranks), _TO_LEAVE)
         return None
+
+    def _suspend(self, *_: object) -> None:
+        """Ctrl-Z. The ranks run on, since their timeouts would expire if they stopped too. So a
+        stand-in reads their prints: at a full pipe one would block, and its peers give up on it."""
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        with subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _STAND_IN, *map(str, self._streams)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            pass_fds=list(self._streams),
+            start_new_session=True,
+        ) as stand_in:
+            signal.raise_signal(signal.SIGTSTP)  # returns when the caller is resumed
+            printed, _errors = stand_in.communicate()
+        self._backlog += pickle.loads(printed) if stand_in.returncode == 0 else []
+        self._served_at = time.monotonic()
+        signal.signal(signal.SIGTSTP, self._suspend)
+
+    def _allowing_for_absence(self, verdict: Verdict) -> Verdict:
+        """SIGSTOP, or a pager that reads no more, stops the caller with no stand-in."""
+        timed_out = any(state.nature == "timed out" for state in self.ranks)
+        if timed_out and time.monotonic() - self._back_at < 3 * _TO_ANSWER:  # as a verdict may take
+            cause = "was caught in a timeout while the caller of dp.run was stopped or blocked"
+            advice = "Ranks that print wait for the caller. Print less, or pass a larger timeout."
+            return Verdict(verdict.rank, "stuck", cause, advice)
+        return verdict
 
     def _something_ended(self) -> bool:
         return (
@@ -182,6 +242,10 @@ class Supervisor:
             for key, _ in self._selector.select(left):
                 if not key.data():
                     self._selector.unregister(key.fileobj)
+            self._relay_backlog()
+            before, self._served_at = self._served_at, time.monotonic()
+            if self._served_at - before > max(self.job.timeout, _TO_ANSWER):
+                self._back_at = self._served_at
 
     def _hear(self, channel: Channel, deliver: Callable[[object], None]) -> bool:
         try:
@@ -213,7 +277,13 @@ class Supervisor:
         else:
             state.stopped_at = time.monotonic() if event.what == "stopped" else None
 
+    def _relay_backlog(self) -> None:
+        while self._backlog:
+            descriptor, data = self._backlog.pop(0)
+            self._streams[descriptor].feed(data)
+
     def _relay(self, descriptor: int) -> bool:
+        self._relay_backlog()
         try:
             data = os.read(descriptor, 1 << 16)
         except BlockingIOError:
