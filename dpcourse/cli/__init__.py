@@ -29,4 +29,7 @@ for command in (
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal that lacks Ψ is no reason to fail
-    app(prog_name="dpcourse")
+    try:
+        app(prog_name="dpcourse")
+    except OSError as error:  # such as a full disk: the machine's state, and no bug to trace
+        sys.exit(f"error: {error}")

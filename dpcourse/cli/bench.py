@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import tempfile
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +22,7 @@ from dpcourse.errors import Unsupported
 from dpcourse.launch import RankError
 from dpcourse.quantities import parse_bandwidth, parse_bytes
 
+_DATA, _PLOT = "bench.json", "bench.png"
 _LIMITED = "DPCOURSE_BENCH_LIMITED"  # set once the command has restarted itself on the slow link
 
 
@@ -63,11 +65,11 @@ def bench(
             rounds=rounds,
             message_sizes=[int(parse_bytes(size, "--sizes")) for size in sizes.split(",")],
         )
+        out = _writable(out)
         if rate is not None and _LIMITED not in os.environ:
             command = [sys.executable, "-m", "dpcourse", *sys.argv[1:]]
             command = on_own_loopback(command, parse_bandwidth(rate, "--rate"))
             os.execvpe(command[0], command, os.environ | {_LIMITED: "1", "DPCOURSE_DEVICE": "cpu"})
-        out.mkdir(parents=True, exist_ok=True)
         setting = suite.setting() | {"rate": rate}
         typer.echo(_headline(setting))
         results = {}
@@ -79,6 +81,22 @@ def bench(
         fail(error)
 
 
+def _writable(out: Path) -> Path:
+    """Found out now, and not when the measuring is over. Earlier results stay as they are."""
+    folder = Path(os.path.expanduser(out))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            probe.write(b"room")
+        for file in (folder / _DATA, folder / _PLOT):
+            if file.exists():
+                file.open("ab").close()
+    except OSError as error:
+        culprit = error.filename if Path(error.filename or "").name in (_DATA, _PLOT) else folder
+        fail(f"--out: cannot write to {culprit}: {error.strerror}")
+    return folder
+
+
 def _headline(setting: dict[str, Any]) -> str:
     text = "{world_size} ranks on {backend}, {device}, torch {torch}; {blocks} blocks of width "
     text += "{width}, {tokens} tokens a rank" + ("; {rate} in all" if setting["rate"] else "")
@@ -86,11 +104,11 @@ def _headline(setting: dict[str, Any]) -> str:
 
 
 def _write(folder: Path, setting: dict[str, Any], results: dict[str, Any]) -> None:
-    (data := folder / "bench.json").write_text(json.dumps({"setting": setting} | results, indent=1))
+    (data := folder / _DATA).write_text(json.dumps({"setting": setting} | results, indent=1))
     if not find_spec("matplotlib"):
         typer.echo(f"Wrote {data}. For a plot as well, install matplotlib.")
         return
     from dpcourse.course.figures.benchmark import plot_benchmark
 
-    (plot := folder / "bench.png").write_bytes(plot_benchmark(_headline(setting), results).png())
+    (plot := folder / _PLOT).write_bytes(plot_benchmark(_headline(setting), results).png())
     typer.echo(f"Wrote {data} and {plot}.")

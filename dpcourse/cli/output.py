@@ -13,6 +13,10 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
+def warn(message: object) -> None:
+    typer.echo(f"warning: {message}", err=True)
+
+
 def fail(message: object) -> NoReturn:
     """End the command with one message and no traceback."""
     typer.echo(f"error: {message}", err=True)

@@ -7,18 +7,22 @@ import shlex
 import sys
 import tempfile
 import textwrap
-import time
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
-from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 import dpcourse as dp
-from dpcourse.checkpoint.files import MANIFEST
-from dpcourse.cli.output import fail
+from dpcourse.checkpoint.files import MANIFEST, as_path
+from dpcourse.checkpoint.locks import sole_writer
+from dpcourse.checkpoint.together import naming
+from dpcourse.cli.output import fail, warn
 from dpcourse.course import training
 from dpcourse.course.text import Text
 from dpcourse.course.training import Recipe, Report
@@ -26,7 +30,7 @@ from dpcourse.launch.settings import count_gpus
 from dpcourse.quantities import format_bytes
 
 _SHAPE = ("width", "blocks", "heads", "context")
-_PLAIN_ERRORS = (ValueError, FloatingPointError, dp.CheckpointError, dp.Unsupported)
+_PLAIN_ERRORS = (ValueError, OSError, FloatingPointError, dp.CheckpointError, dp.Unsupported)
 
 
 def _option(panel: str, help: str, metavar: str = "N") -> Any:
@@ -74,7 +78,7 @@ def train(
 ) -> None:
     """Train a small GPT on real text, and measure it. It also runs under torchrun."""
     under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    save, resume = save and save.expanduser(), resume and resume.expanduser()
+    save, resume = save and as_path(save), resume and as_path(resume)
     try:
         recipe, first_step = _recipe(invocation, resume)
         text = Text(recipe.data, recipe.encoding, prose_only=True)
@@ -87,12 +91,10 @@ def train(
         elif world_size is None:
             world_size = count_gpus() or 2
         _check_ranks(recipe, world_size, shard_size)
-        _check_saving(save, save_every, resume)
-
-        if dp.rank() == 0:
-            ranks = f"{world_size} rank{'s' * (world_size > 1)}"
-            typer.echo(f"Stage {recipe.stage} on {ranks}, in {recipe.precision.upper()}.")
-            typer.echo(f"Training on {text.name} ({format_bytes(len(text))}).")
+        if save_every is not None and (save_every < 1 or save is None):
+            fail("--save-every needs a count from 1, and --save DIR")
+        if resume and training.text_has_changed(resume, recipe, text) and dp.rank() == 0:
+            warn(f"the run in {resume} trained on other text than {text.name} holds now")
         job = partial(
             training.train,
             recipe,
@@ -101,9 +103,14 @@ def train(
             resume=resume,
             save=save,
             save_every=save_every,
-            on_step=_ProgressBar(first_step, recipe.steps, live=sys.stderr.isatty()),
+            on_step=_Progress(first_step, recipe.steps, live=sys.stderr.isatty()),
         )
-        report = job() if under_torchrun else dp.run(job, world_size=world_size, timeout=600)[0]
+        with _claimed(save, resume) if save else nullcontext():
+            if dp.rank() == 0:
+                ranks = f"{world_size} rank{'s' * (world_size > 1)}"
+                typer.echo(f"Stage {recipe.stage} on {ranks}, in {recipe.precision.upper()}.")
+                typer.echo(f"Training on {text.name} ({format_bytes(len(text))}).")
+            report = job() if under_torchrun else dp.run(job, world_size=world_size, timeout=600)[0]
     except _PLAIN_ERRORS as error:
         fail(error)
     except dp.RankError as error:
@@ -128,6 +135,8 @@ def _recipe(invocation: typer.Context, resume: Path | None) -> tuple[Recipe, int
         if typed.get(name, saved := getattr(base, name)) != saved:
             fail(f"the model in {resume} has --{name} {saved}, which a resumed run cannot change")
     recipe = replace(base, **typed)
+    if typed.get("encoding") and recipe.data is None:
+        fail("--encoding is that of the file in --data: give both, or neither")
     if recipe.steps <= taken:
         fail(f"{resume} has taken {taken} steps already: give --steps a larger total")
     return recipe, taken
@@ -145,45 +154,44 @@ def _check_ranks(recipe: Recipe, world_size: int, shard_size: int | None) -> Non
         )
 
 
-def _check_saving(save: Path | None, every: int | None, resume: Path | None) -> None:
-    """Now, and not when the training is over."""
-    if every is not None and (every < 1 or save is None):
-        fail("--save-every needs a count from 1, and --save DIR")
-    if save is None:
-        return
-    try:
-        if (save / MANIFEST).exists() and not (resume and resume.samefile(save)):
-            fail(
-                f"{save} holds a checkpoint already: save elsewhere, "
-                f"or go on from it with --resume {shlex.quote(str(save))}"
-            )
-        save.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=save).close()
-    except OSError as error:
-        fail(f"cannot save to the folder {save}: {error.strerror}")
+@contextmanager
+def _claimed(save: Path, resume: Path | None) -> Iterator[None]:
+    """Keep other runs out of the folder, and find out now if this one cannot save there."""
+    refusal = f"another `dpcourse train` is saving to {save}: wait for it, or save elsewhere"
+    with sole_writer(save / "dpcourse-train.lock", patience=0, refusal=refusal):
+        with naming(save, "save to the folder"):
+            if (save / MANIFEST).exists() and not (resume and resume.samefile(save)):
+                fail(
+                    f"{save} holds a checkpoint already: save elsewhere, "
+                    f"or go on from it with --resume {shlex.quote(str(save))}"
+                )
+            tempfile.TemporaryFile(dir=save).close()
+        yield
 
 
-class _ProgressBar:
-    """Drawn by rank 0: in place on a terminal, and otherwise as ten lines."""
+class _Progress:
+    """Shown by rank 0: a bar on a terminal, and otherwise ten lines."""
 
     def __init__(self, first: int, last: int, live: bool) -> None:
         self.first, self.last, self.live = first, last, live
-        self.started = 0.0
 
     def __call__(self, step: int, loss: float) -> None:
-        done, total = step - self.first, self.last - self.first
-        if done == 1:
-            self.started = time.monotonic()
-        is_new_tenth = 10 * done // total > 10 * (done - 1) // total
-        if dp.rank() != 0 or not (self.live or is_new_tenth):
+        if dp.rank() != 0:
             return
-        line = f"{'█' * (24 * done // total):░<24} {step}/{self.last}  loss {loss:.3f}"
-        if 1 < done < total:
-            left = (time.monotonic() - self.started) / (done - 1) * (total - done)
-            line += f"  {timedelta(seconds=round(left))} left"
+        done, total = step - self.first, self.last - self.first
         if self.live:
-            line = f"\r{line:<68}"
-        typer.echo(line, err=True, nl=not self.live or done == total)
+            self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+            self._bar.update(step - self._bar.n)
+            if step == self.last:
+                self._bar.close()
+        elif 10 * done // total > 10 * (done - 1) // total:
+            typer.echo(f"step {step}/{self.last}  loss {loss:.3f}", err=True)
+
+    @cached_property
+    def _bar(self) -> tqdm:
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a spawned rank would leak
+        layout = "{bar} {n}/{total}{postfix}, {remaining} left"
+        return tqdm(initial=self.first + 1, total=self.last, ncols=68, bar_format=layout)
 
 
 def _show(report: Report, recipe: Recipe, save: Path | None) -> None:

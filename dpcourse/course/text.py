@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import random
 import re
+import zlib
 from pathlib import Path
 
+import charset_normalizer
 import torch
 from torch import Tensor
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_UNICODE = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 # Control characters, less the few that text has: tabs, line and page ends, colours, DOS's end.
 _BINARY = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _TABLE_OR_RULE = re.compile(r"[+|].*[+|]|[-=*~^]{3,}")
@@ -39,6 +34,7 @@ class Text:
         self.name = "Python's help text" if path is None else str(path)
         text = _python_help(prose_only) if path is None else read_text(path, encoding)
         self.tokens = encode(text)
+        self.checksum = zlib.crc32(self.tokens.numpy().data)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -98,15 +94,12 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
         data = Path(path).read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    encoding = encoding or _recognise(data)
-    binary = f"{path} holds binary data, not plain text"
+    encoding = encoding or _recognise(data, path)
     try:
         text = data.decode(encoding)
     except LookupError:
         raise ValueError(f"{encoding!r} is not a text encoding that Python knows") from None
     except UnicodeDecodeError as error:
-        if b"\0" in data and encoding == "utf-8":
-            raise ValueError(f"{binary}: unpack it, or save it as UTF-8 text") from None
         line = data[: error.start].decode(encoding, errors="ignore").count("\n") + 1
         raise ValueError(
             f"{path} is not {encoding.upper()} text (byte {data[error.start]:#04x} on line {line})"
@@ -114,25 +107,25 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
         ) from None
     if control := _BINARY.search(text):
         line = text.count("\n", 0, control.start()) + 1
-        raise ValueError(f"{binary}: line {line} has the control character {control[0]!r}")
+        raise ValueError(
+            f"{path} holds binary data, not {encoding.upper()} text: "
+            f"line {line} has the control character {control[0]!r}"
+        )
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{path} is empty: it has no text to train on")
     return text
 
 
-def _recognise(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: its spaces and line ends, in any script, have a zero high byte.
-    if b"\0" in data and len(data) % 2 == 0:
-        pairs = list(zip(data[:4096:2], data[1:4096:2], strict=True))
-        little = sum(pair in ((32, 0), (10, 0)) for pair in pairs)
-        big = sum(pair in ((0, 32), (0, 10)) for pair in pairs)
-        if abs(little - big) > len(pairs) / 100:
-            return "utf-16-le" if little > big else "utf-16-be"
-    return "utf-8"
+def _recognise(data: bytes, path: str | os.PathLike[str]) -> str:
+    match = charset_normalizer.from_bytes(data, cp_isolation=_UNICODE).best()
+    # A few words of cp1252 can pass for UTF-16, but lack the zero bytes of its spaces and lines.
+    if match is None or not (match.bom or match.encoding == "utf_8" or b"\0" in data):
+        raise ValueError(
+            f"{path} is not UTF-8, UTF-16 or UTF-32 text. If it is binary data, unpack it. "
+            "Otherwise save it as UTF-8, or name its encoding, such as cp1252 or shift_jis"
+        )
+    return match.encoding.replace("_", "-")
 
 
 def _python_help(prose_only: bool) -> str:

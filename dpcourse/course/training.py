@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import Tensor
 
 import dpcourse as dp
 from dpcourse.checkpoint.loading import read_extra
+from dpcourse.checkpoint.together import from_each_rank
 from dpcourse.course.gpt import GPT, Block, next_token_loss, sample
 from dpcourse.course.text import Text, decode, encode
 
@@ -75,6 +76,7 @@ class Report:
 class Trainer:
     def __init__(self, recipe: Recipe, text: Text, shard_size: int | None = None) -> None:
         self.recipe, self.text, self.step = recipe, text, 0
+        self._last_saved = ""  # for the message, should the run diverge
         torch.manual_seed(recipe.seed)
         model = GPT(256, recipe.width, recipe.blocks, recipe.heads, recipe.context, recipe.dropout)
         model.to(dp.device())
@@ -92,31 +94,17 @@ class Trainer:
     def take_step(self) -> float:
         """Return the loss. The gradients stay until the next step, so that they can be measured."""
         recipe = self.recipe
-        inputs, targets = self.text.batch(
-            self.step,
-            recipe.batch,
-            recipe.context,
-            rank=dp.rank(),
-            world_size=dp.world_size(),
-            seed=recipe.seed,
-            device=dp.device(),
-        )
-        micro_batches = zip(
-            inputs.tensor_split(recipe.accumulate),
-            targets.tensor_split(recipe.accumulate),
-            strict=True,
-        )
         self.optimizer.zero_grad()
         loss = dp.accumulate(
             self.model,
-            micro_batches,
+            self._micro_batches(),
             self._summed_loss,
             tokens=lambda batch: batch[1].numel(),
             scaler=self.scaler,
         )
-        self.step += 1
         if not math.isfinite(loss):
-            raise FloatingPointError(f"the loss became {loss} in step {self.step}: lower lr")
+            raise self._divergence()
+        self.step += 1
         if recipe.clip:
             self.scaler.unscale_(self.optimizer)
             dp.clip_grad_norm_(self.model, recipe.clip)
@@ -126,6 +114,42 @@ class Trainer:
         self.scaler.update()
         return loss
 
+    @torch.no_grad()
+    def check_health(self) -> None:
+        """Raise if the last step ruined the model. Its own loss, taken before, cannot tell."""
+        self.model.eval()  # so that dropout draws nothing
+        next_losses = [self._summed_loss(batch) for batch in self._micro_batches()]
+        self.model.train()
+        state = [value for entry in self.optimizer.state.values() for value in entry.values()]
+        tensors = [*next_losses, *state, *dp.full_state_dict(self.model).values()]
+        if not all(from_each_rank(all(t.isfinite().all() for t in tensors), "checking the model")):
+            raise self._divergence()
+
+    def _divergence(self) -> FloatingPointError:
+        kept = f". {self._last_saved}" if self._last_saved else ""
+        return FloatingPointError(
+            f"the run diverged in step {self.step}, after which the loss or the model's state is "
+            f"not finite: lower lr{kept}"
+        )
+
+    def _micro_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """This rank's, for the next step."""
+        recipe = self.recipe
+        inputs, targets = self.text.batch(
+            self.step,
+            recipe.batch,
+            recipe.context,
+            rank=dp.rank(),
+            world_size=dp.world_size(),
+            seed=recipe.seed,
+            device=dp.device(),
+        )
+        return zip(
+            inputs.tensor_split(recipe.accumulate),
+            targets.tensor_split(recipe.accumulate),
+            strict=True,
+        )
+
     def _summed_loss(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         inputs, targets = batch
         return next_token_loss(self.model(inputs), targets, reduction="sum")
@@ -133,11 +157,13 @@ class Trainer:
     def save(self, path: Path) -> None:
         scaler = self.scaler.state_dict()
         extra = {"step": self.step, "recipe": asdict(self.recipe), "scaler": scaler}
-        dp.save(path, self.model, self.optimizer, extra)
+        dp.save(path, self.model, self.optimizer, extra | {"text": self.text.checksum})
+        self._last_saved = f"{path} keeps step {self.step}"
 
     def load(self, path: Path) -> None:
         extra = dp.load(path, self.model, self.optimizer)
         self.step = extra["step"]  # which is also the place in the data
+        self._last_saved = f"{path} keeps step {self.step}"
         if extra["scaler"]:
             self.scaler.load_state_dict(extra["scaler"])
 
@@ -155,6 +181,14 @@ def saved_run(path: Path) -> tuple[Recipe, int]:
         return Recipe(**extra["recipe"]), extra["step"]
     except (LookupError, TypeError):
         raise ValueError(f"{path} is a checkpoint, but not one of `dpcourse train`") from None
+
+
+def text_has_changed(path: Path, recipe: Recipe, text: Text) -> bool:
+    """Whether the run in a checkpoint trained on another text. Some record only its name."""
+    extra = read_extra(path)
+    if "text" in extra:
+        return bool(extra["text"] != text.checksum)
+    return bool(extra["recipe"]["data"] != recipe.data)
 
 
 def train(
@@ -185,8 +219,10 @@ def train(
             losses.append(trainer.take_step())
         seconds.append(timer.seconds)
         skipped += trainer.scaler.get_scale() < scale
-        if save is not None and (is_last or (save_every and trainer.step % save_every == 0)):
-            trainer.save(save)
+        if is_last or (save and save_every and trainer.step % save_every == 0):
+            trainer.check_health()
+            if save is not None:
+                trainer.save(save)
         on_step(trainer.step, losses[-1])
 
     timed = seconds[1:-1] or seconds[:1]  # the first step warms up, and the meter slows the last

@@ -47,3 +47,12 @@ def test_it_restarts_itself_on_a_limited_link(tmp_path):
 def test_nonsense_is_refused_by_name(option, named):
     result = CliRunner().invoke(app, ["bench", option])
     assert result.exit_code == 1 and named in result.output
+
+
+@pytest.mark.parametrize("out", ["file", "file/below", "folder"])
+def test_a_place_that_cannot_take_the_results_is_refused_before_the_run(dpcourse, tmp_path, out):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder" / "bench.json").mkdir(parents=True)
+    result = dpcourse("bench", *SMALL, "--out", tmp_path / out)
+    assert result.exit_code == 1
+    assert result.output.startswith(f"error: --out: cannot write to {tmp_path / out}")

@@ -1,11 +1,15 @@
+import errno
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import dpcourse as dp
+from dpcourse.cli.train import _Progress
+from dpcourse.course.training import saved_run
 from tests.launch.processes import isolation
 
 TINY = ["--width=16", "--blocks=2", "--heads=2", "--context=8", "--batch=8"]
@@ -48,12 +52,64 @@ def test_a_resumed_run_remembers_its_options_on_other_ranks(dpcourse, tmp_path, 
     assert losses(rest.output)[1] == pytest.approx(losses(whole.output)[1], abs=2e-3)
 
 
-def test_a_run_that_diverges_stops_and_keeps_its_last_checkpoint(dpcourse, tmp_path):
-    result = dpcourse("train", *TINY, "--lr=1e30", "--save", tmp_path, "--save-every=1")
-    assert result.exit_code == 1
-    assert "error: the loss became nan in step 2" in result.output
-    assert "Traceback" not in result.output
-    assert "has taken 1 steps" in dpcourse("train", "--resume", tmp_path, "--steps=1").output
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["--steps=9 --save-every=1", "--steps=9", "--steps=3"])
+def test_a_run_that_diverges_names_the_step_and_keeps_its_checkpoint(dpcourse, tmp_path, options):
+    assert dpcourse("train", *TINY, "--steps=2", "--save", tmp_path).exit_code == 0
+    resumed = ["--resume", tmp_path, "--save", tmp_path]
+    result = dpcourse("train", *resumed, "--lr=1e30", *options.split())
+    assert result.exit_code == 1 and "error: the run diverged in step 3," in result.output
+    assert saved_run(tmp_path)[1] == 2 and "keeps step 2" in result.output
+
+
+def test_a_last_step_that_diverges_is_an_error_without_saving_too(dpcourse):
+    result = dpcourse("train", *TINY, "--lr=1e30", "--steps=1")
+    assert result.exit_code == 1 and "diverged in step 1," in result.output
+
+
+def test_a_second_run_into_one_folder_is_refused(dpcourse, tmp_path, monkeypatch):
+    command, real, second = ["train", *TINY, "--steps=1", "--save", tmp_path], dp.run, []
+
+    def meanwhile(*args, **options):
+        monkeypatch.setattr(dp, "run", real)
+        second.append(dpcourse(*command, "--seed=1"))
+        return real(*args, **options)
+
+    monkeypatch.setattr(dp, "run", meanwhile)
+    assert dpcourse(*command).exit_code == 0
+    assert f"error: another `dpcourse train` is saving to {tmp_path}" in second[0].output
+    assert saved_run(tmp_path)[0].seed == 0
+
+
+@pytest.mark.slow
+def test_resuming_on_other_text_says_so(dpcourse, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_text("The first text.\n")
+    Path("b.txt").write_text("The first text.\n", encoding="utf-16")
+    assert dpcourse("train", *TINY, "--data=a.txt", "--steps=1", "--save=~run").exit_code == 0
+    same = dpcourse("train", "--resume=~run", "--steps=2", "--data=b.txt")
+    assert same.exit_code == 0 and "warning" not in same.output
+    Path("a.txt").write_text("The other text.\n")
+    other = dpcourse("train", "--resume=~run", "--steps=2")
+    assert other.exit_code == 0 and "warning: the run in ~run trained on other text" in other.output
+
+
+def test_a_full_temporary_folder_gets_one_line(dpcourse, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    last = dpcourse("train", *TINY).output.splitlines()[-1]
+    assert last.startswith("error:") and "No space left" in last and "TMPDIR" in last
+
+
+@pytest.mark.parametrize(("live", "lines"), [(True, 1), (False, 10)])
+def test_progress_is_one_line_on_a_terminal_and_ten_in_a_log(capsys, live, lines):
+    progress = _Progress(5, 40, live)
+    for step in range(6, 41):
+        progress(step, 1 / step)
+    shown = capsys.readouterr().err
+    assert shown.count("\n") == lines and re.search("40/40.*loss 0.025", shown)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +127,7 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_checkpoint(dpcourse, tmp_p
         ("--data absent.txt", "absent.txt: No such file"),
         ("--data empty.txt", "empty.txt is empty"),
         ("--data short.txt", "short.txt is too short"),
+        ("--encoding cp1252", "give both"),
         ("--data .", "Is a directory"),
         ("--save short.txt", "cannot save to the folder short.txt"),
         ("--save-every 5", "--save DIR"),

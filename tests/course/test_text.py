@@ -33,6 +33,8 @@ def test_text_is_the_same_however_it_was_saved(tmp_path, mark, encoding, newline
 def test_a_legacy_encoding_is_not_guessed_but_can_be_named(tmp_path):
     (path := tmp_path / "old.txt").write_bytes("menu\ncafé\n".encode("cp1252"))
     with pytest.raises(ValueError, match=r"old\.txt is not UTF-8 text \(byte 0xe9 on line 2\)"):
+        read_text(path, "utf-8")
+    with pytest.raises(ValueError, match=r"old\.txt is not UTF-8, .* name its encoding"):
         read_text(path)
     assert read_text(path, "cp1252") == "menu\ncafé\n"
     with pytest.raises(ValueError, match="'klingon' is not a text encoding"):
@@ -47,7 +49,7 @@ def test_a_legacy_encoding_is_not_guessed_but_can_be_named(tmp_path):
         (gzip.compress(PROSE.encode(), mtime=0), "binary data"),
         (bytes(1000), "binary data"),
         (b"one\ntw\0o\n", "line 2 has the control character"),
-        (PROSE.encode("utf-16")[:-1], "not UTF-16 text"),
+        (PROSE.encode("utf-16")[:-1], "not UTF-8, UTF-16 or UTF-32 text"),
         (None, "No such file"),
     ],
 )

@@ -69,3 +69,25 @@ def test_the_report_holds_measured_memory_and_traffic():
     assert report.state_bytes / report.parameters == pytest.approx(8 + 8 / 2, rel=0.02)
     assert report.sent_bytes / report.parameters == pytest.approx(2 * 4 * (1 / 2), rel=0.02)
     assert report.peak_bytes > report.state_bytes and len(report.losses) == 3
+
+
+@pytest.mark.slow
+def test_saving_on_the_way_changes_no_loss(tmp_path):
+    job = partial(train, replace(TINY, dropout=0.3), Text())
+    losses = dp.run(lambda: [job(save=tmp_path, save_every=n).losses for n in (1, None)])[0]
+    assert losses[0] == losses[1]
+
+
+@pytest.mark.parametrize("ruined", ["weight", "optimizer"])
+def test_damage_that_the_next_loss_does_not_show_counts_as_divergence(ruined):
+    def check():
+        trainer = Trainer(replace(TINY, stage=0), Text())
+        trainer.take_step(), trainer.check_health()
+        if ruined == "weight":
+            trainer.model.register_buffer("unused", torch.tensor(torch.nan))
+        elif dp.rank() == 1:
+            next(iter(trainer.optimizer.state.values()))["exp_avg_sq"].fill_(torch.inf)
+        with pytest.raises(FloatingPointError, match="diverged in step 1"):
+            trainer.check_health()
+
+    dp.run(check, device="cpu")
