@@ -45,7 +45,7 @@ class Recipe:
         counts = ("steps", "batch", "accumulate", "width", "blocks", "heads", "context")
         rules = {name: (getattr(self, name) >= 1, "at least 1") for name in counts} | {
             "stage": (0 <= self.stage <= 3, "0, 1, 2 or 3"),
-            "lr": (0 < self.lr < math.inf, "a positive number"),
+            "lr": (0 < self.lr <= 1e38, "a positive number that FP32 can hold"),
             "clip": (self.clip >= 0, "a norm, or 0 for no clipping"),
             "precision": (self.precision in COMPUTE_DTYPES, "fp32, bf16 or fp16"),
             "seed": (0 <= self.seed < 2**32, "from 0 to 2³² − 1"),

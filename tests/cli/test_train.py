@@ -118,6 +118,7 @@ def test_progress_is_one_line_on_a_terminal_and_ten_in_a_log(capsys, live, lines
         ("--stage 4", "stage must be 0, 1, 2 or 3"),
         ("--steps 0", "steps must be at least 1"),
         ("--lr nan", "lr must be a positive number"),
+        ("--lr 1e39", "that FP32 can hold"),
         ("--precision fp8", "fp32, bf16 or fp16"),
         ("--width 10", "cannot be divided among 4 heads"),
         ("--world-size 0", "at least 1"),
