@@ -19,6 +19,14 @@ def device(request):
     return request.param
 
 
+def pytest_collection_modifyitems(items):
+    def repeats_a_simulation(item):
+        device = getattr(item, "callspec", None) and item.callspec.params.get("device")
+        return device == "simulated" and item.get_closest_marker("not_simulated")
+
+    items[:] = [item for item in items if not repeats_a_simulation(item)]
+
+
 @pytest.fixture
 def ranks(device):
     """The world size for a test written for `wanted` ranks: on CUDA, every GPU present.

@@ -25,11 +25,16 @@ def live_tensors() -> list[Tensor]:
 
 def storage_of(tensor: object) -> UntypedStorage | None:
     """None for anything but a dense CPU tensor with memory of its own."""
-    if not isinstance(tensor, Tensor) or is_wrapper(type(tensor)):
-        return None
-    with _torch.as_plain_tensors():
-        is_dense = tensor.is_cpu and tensor.layout == torch.strided
-        return tensor.untyped_storage() if is_dense else None
+    if type(tensor) is not Tensor:
+        if not isinstance(tensor, Tensor) or is_wrapper(type(tensor)):
+            return None
+        with _torch.as_plain_tensors():
+            return _dense_storage(tensor)
+    return _dense_storage(tensor)
+
+
+def _dense_storage(tensor: Tensor) -> UntypedStorage | None:
+    return tensor.untyped_storage() if tensor.is_cpu and tensor.layout is torch.strided else None
 
 
 def is_wrapper(kind: type[Tensor]) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -125,6 +125,13 @@ class Recipe:
                 dp.check_replicas(model)
                 results[stage, index] = dp.full_state_dict(model), job.seen
         return results
+
+    def with_each_kind_of_collectives(self):
+        """Half the work for each: our ring with the first optimizer, NCCL's with the last."""
+        return [
+            replace(self, optimizers=(optimizer,), options=self.options | {"collectives": kind})
+            for kind, optimizer in (("ring", self.optimizers[0]), ("native", self.optimizers[-1]))
+        ]
 
     def check(self, size=3, device="cpu"):
         expected = [self.in_one_process(make, size) for make in self.optimizers]

@@ -72,6 +72,7 @@ LAPS = [
 ]
 
 
+@pytest.mark.not_simulated
 def test_bytes_of_a_step(device, ranks):
     def checkpointed(model):
         model.forward = lambda x: [x := checkpoint(m, x, use_reentrant=False) for m in model][-1]

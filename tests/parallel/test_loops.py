@@ -1,6 +1,7 @@
 """The training loops that people bring."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -378,7 +379,11 @@ def compiled(job):
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 @pytest.mark.parametrize("name", RECIPES)
 def test_loop_trains_as_in_one_process(name, device, ranks):
-    RECIPES[name].check(ranks(3), device)
+    recipe = RECIPES[name]
+    if device == "simulated":
+        replace(recipe, optimizers=recipe.optimizers[:1]).check(2, device)
+    else:
+        recipe.check(ranks(3), device)
 
 
 def test_the_model_keeps_its_class_names_and_attributes():

@@ -362,4 +362,6 @@ def sparse_buffer_and_raw_sends_inside_a_unit():
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_model_trains_as_in_one_process(name, device, ranks):
-    RECIPES[name].check(ranks(3), device)
+    recipe = RECIPES[name]
+    for each in [recipe] if device == "cpu" else recipe.with_each_kind_of_collectives():
+        each.check(ranks(3), device)

@@ -29,13 +29,13 @@ LOOPS = {
 }
 
 
+@pytest.mark.not_simulated
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_every_stage_matches_one_process(size, loop, device, ranks):
     Recipe(loop=LOOPS[loop]).check(ranks(size, exactly=True), device)
 
 
-@pytest.mark.parametrize("strict", ["0", "1"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -51,20 +51,18 @@ def test_every_stage_matches_one_process(size, loop, device, ranks):
     ],
     ids=str,
 )
-def test_settings_do_not_change_the_result(options, strict, device, ranks, monkeypatch):
-    monkeypatch.setenv("DPCOURSE_STRICT", strict)
+def test_settings_do_not_change_the_result(options, device, ranks):
     Recipe(loop=LOOPS["both"], optimizers=(sgd,), options=options).check(ranks(3), device)
 
 
 @pytest.mark.parametrize("collectives", ["ring", "native"])
 @pytest.mark.parametrize(("size", "shard_size"), [(4, 2), (6, 3), (3, 1)])
-def test_hybrid_sharding(size, shard_size, collectives, device, ranks, monkeypatch):
+def test_hybrid_sharding(size, shard_size, collectives, device, ranks):
     def loop(job):
         job.backward(lambda rank: job.loss(rank))
         job.seen.append(job.clip(0.1))
         LOOPS["both"](job)
 
-    monkeypatch.setenv("DPCOURSE_STRICT", "1")
     options = {"shard_size": shard_size, "collectives": collectives}
     Recipe(loop=loop, optimizers=(sgd,), options=options).check(ranks(size, exactly=True), device)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
@@ -67,20 +67,19 @@ class Kernels(_torch.OperatorMode):
             sys.setprofile(profiler)
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        kernel, result = Kernel.of(func), func(*args, **kwargs)
-        new = [tensor for tensor in _tensors(result) if not self._memory.is_known(tensor)]
-        if kernel.is_view and not new:
-            return result
-        stream = self._streams.current
-        read = Access(kernel.name, stream, stream.clock[stream], False, call_site())
-        write = Access(kernel.name, stream, read.tick, True, read.site)
-        for name, value in (*zip(kernel.arguments, args, strict=False), *kwargs.items()):
-            for tensor in _tensors(value) if kernel.reads else ():
-                self._memory.access(tensor, write if name in kernel.written else read)
-        for tensor in new:
-            self._memory.block_of(tensor)
-            if "empty" not in kernel.name:
-                self._memory.access(tensor, write)
+        kernel, result, memory = Kernel.of(func), func(*args, **kwargs), self._memory
+        with _torch.as_plain_tensors():
+            new = [tensor for tensor in _tensors(result) if not memory.is_known(tensor)]
+            if kernel.is_view and not new:
+                return result
+            stream = self._streams.current
+            read = Access(kernel.name, stream, stream.clock[stream], False, call_site())
+            write = Access(kernel.name, stream, read.tick, True, read.site)
+            for name, value in (*zip(kernel.arguments, args, strict=False), *kwargs.items()):
+                for tensor in _tensors(value) if kernel.reads else ():
+                    memory.access(tensor, write if name in kernel.written else read)
+            for tensor in new:
+                memory.block_of(tensor) if "empty" in kernel.name else memory.access(tensor, write)
         if kernel.name in _MATRIX_PRODUCTS:
             self._memory.use_workspace()
         if kernel.stops_host and not _counts_an_optimizers_steps():
@@ -130,10 +129,12 @@ class Kernels(_torch.OperatorMode):
         setattr(UntypedStorage, "resize_", resize_)  # noqa: B010
 
 
-def _tensors(value: object) -> Iterator[Tensor]:
-    for item in value if isinstance(value, list | tuple) else (value,):
-        if isinstance(item, Tensor):
-            yield item
+def _tensors(value: Any) -> Sequence[Tensor]:
+    if isinstance(value, Tensor):
+        return (value,)
+    return (
+        [each for each in value if isinstance(each, Tensor)] if type(value) in (list, tuple) else ()
+    )
 
 
 def _counts_an_optimizers_steps() -> bool:

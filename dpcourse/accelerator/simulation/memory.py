@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from torch import Tensor, UntypedStorage
 
-from dpcourse import _torch
 from dpcourse.accelerator.census import live_tensors, storage_of
 from dpcourse.accelerator.simulation.streams import Event, Stream, Streams
 from dpcourse.callsite import CallSite, call_site
@@ -104,10 +103,13 @@ class Memory:
     def access(self, tensor: Tensor, access: Access) -> None:
         if (block := self.block_of(tensor)) is None or (span := _span(tensor)) is None:
             return
-        for start, end, earlier in block.unordered(access.stream):
+        own = block.accesses.setdefault(access.stream, {})
+        for start, end, earlier in (
+            block.unordered(access.stream) if len(block.accesses) > 1 else ()
+        ):
             if start < span[1] and span[0] < end and (access.writes or earlier.writes):
                 raise _race(f"{_VERBS[access.writes]} by {access}", earlier)
-        block.accesses.setdefault(access.stream, {})[*span, access.writes] = access
+        own[*span, access.writes] = access
 
     def resizing(self, storage: UntypedStorage) -> None:
         """Its memory is freed, whoever holds a reference to it."""
@@ -146,20 +148,19 @@ class Memory:
         self._live -= block.size
         if block.lent_to:
             self._lagging.append((block.size, [s.record_event() for s in block.lent_to]))
-        if block.still_in_use():
+        if block.accesses.keys() - {block.home} and block.still_in_use():
             self._freed.append((block, call_site()))
 
 
 def _span(tensor: Tensor) -> tuple[int, int] | None:
     """From its first byte to its last, gaps included."""
-    with _torch.as_plain_tensors():
-        if not (elements := tensor.numel()):
-            return None
-        if not tensor.is_contiguous():
-            axes = zip(tensor.shape, tensor.stride(), strict=True)
-            elements = 1 + sum((length - 1) * stride for length, stride in axes)
-        start = int(tensor.storage_offset()) * tensor.itemsize
-        return start, start + elements * tensor.itemsize
+    if not (elements := tensor.numel()):
+        return None
+    if not tensor.is_contiguous():
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        elements = 1 + sum((length - 1) * stride for length, stride in axes)
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return start, start + elements * tensor.itemsize
 
 
 def _race(what: str, earlier: Access) -> Race:
