@@ -1,14 +1,18 @@
-# Every target first makes .venv, and installs again whenever pyproject.toml has changed.
+# Every target but test-gpu first makes .venv, and installs again when pyproject.toml changes.
 #
 #   make lab                          open the course; LAB="--no-browser --port 9000" adds options
 #   make test TORCH="torch==2.13.0"   any target, on that torch
 #   make lab TORCH_INDEX=URL          torch from another index, such as that of its small CPU build,
 #                                     whose URL is at pytorch.org/get-started
 #   make lab PYTHON=python3.12        the interpreter that .venv is made from
+#   make test-gpu PARTS="one-rank"    installs nothing: it uses PYTHON if given, or else .venv if any
 
+GPU_PYTHON := $(or $(PYTHON),$(wildcard .venv/bin/python),python3)
 PYTHON ?= python3
 PY := .venv/bin/python
-NBVAL := $(PY) -m pytest --nbval-lax --nbval-current-env notebooks
+# Ranks spend much of their time waiting for each other, so two tests at a time fit in two cores.
+PYTEST := $(PY) -m pytest -n 2
+NBVAL := $(PYTEST) --dist loadscope --nbval-lax --nbval-current-env notebooks
 TORCH_RANGE := $(shell grep -o 'torch>=[^"]*' pyproject.toml)
 
 .PHONY: lab test test-quick test-gpu lint setup chosen-torch
@@ -17,23 +21,20 @@ lab: setup
 	$(PY) -m dpcourse lab $(LAB)
 
 test: setup
-	$(PY) -m pytest
+	$(PYTEST)
 	$(NBVAL)
 
 test-quick: setup
-	$(PY) -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
-test-gpu: setup
-	@$(PY) -c 'import torch; raise SystemExit(not torch.cuda.is_available())' || \
-	  { echo "make test-gpu needs a CUDA GPU, and torch finds none. make test runs on the CPU."; exit 1; }
-	$(PY) -m pytest -m gpu
-	DPCOURSE_DEVICE=cuda $(NBVAL)
-	DPCOURSE_DEVICE=cuda $(PY) -m dpcourse check --solutions
+test-gpu:
+	"$(GPU_PYTHON)" -m tests.gpu.run $(PARTS)
 
 lint: setup
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+	.venv/bin/lint-imports
 
 setup: .venv/.installed
 

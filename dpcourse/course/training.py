@@ -13,6 +13,7 @@ from torch import Tensor
 
 import dpcourse as dp
 from dpcourse.checkpoint.loading import read_extra
+from dpcourse.checkpoint.model_state import ModelState
 from dpcourse.checkpoint.together import from_each_rank
 from dpcourse.course.gpt import GPT, Block, next_token_loss, sample
 from dpcourse.course.text import Text, decode, encode
@@ -93,6 +94,13 @@ class Trainer:
 
     def take_step(self) -> float:
         """Return the loss. The gradients stay until the next step, so that they can be measured."""
+        if not math.isfinite(loss := float(self.queue_step())):
+            self.step -= 1  # the loss is that of the weights before this step
+            raise self._divergence()
+        return loss
+
+    def queue_step(self) -> Tensor:
+        """A whole step, in which the host need not wait for a GPU."""
         recipe = self.recipe
         self.optimizer.zero_grad()
         loss = dp.accumulate(
@@ -101,9 +109,8 @@ class Trainer:
             self._summed_loss,
             tokens=lambda batch: batch[1].numel(),
             scaler=self.scaler,
+            non_blocking=True,
         )
-        if not math.isfinite(loss):
-            raise self._divergence()
         self.step += 1
         if recipe.clip:
             self.scaler.unscale_(self.optimizer)
@@ -121,7 +128,8 @@ class Trainer:
         next_losses = [self._summed_loss(batch) for batch in self._micro_batches()]
         self.model.train()
         state = [value for entry in self.optimizer.state.values() for value in entry.values()]
-        tensors = [*next_losses, *state, *dp.full_state_dict(self.model).values()]
+        weights = [entry.master for entry in ModelState(self.model).parameters.values()]
+        tensors = [*next_losses, *state, *weights]
         if not all(from_each_rank(all(t.isfinite().all() for t in tensors), "checking the model")):
             raise self._divergence()
 

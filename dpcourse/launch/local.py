@@ -14,13 +14,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from dpcourse.accelerator.choice import choose_backend
+from dpcourse.accelerator.choice import Backend, choose_backend, on_the_cpu
 from dpcourse.comm.link import Link
 from dpcourse.environment import option
 from dpcourse.errors import Unsupported
 from dpcourse.launch import rank, report, settings, shipping
 from dpcourse.launch.job import Job
 from dpcourse.launch.server import MAX_RANKS
+from dpcourse.launch.sharing import refusal_to_share
 from dpcourse.launch.status import RankState
 from dpcourse.launch.supervisor import Supervisor
 
@@ -57,7 +58,7 @@ def run(
     world_size = _check_world_size(world_size)
     timeout = settings.check_timeout(timeout)
     settings.check_link(link)
-    backend = choose_backend(device, world_size, link)
+    backend = backend_for(device, world_size, link)
     starts = ("fork", "spawn") if sys.platform == "linux" else ("spawn", "fork")
     fork = option("DPCOURSE_START", *starts) == "fork"
     packed, call = shipping.pack_call(fn, args)
@@ -100,6 +101,14 @@ def run(
     if error is not None:
         raise error
     return [_result(state, call) for state in supervisor.ranks]
+
+
+def backend_for(device: str | torch.device, world_size: int, link: Link | None = None) -> Backend:
+    backend = choose_backend(device, world_size, link)
+    may_fall_back = backend.shared and device == "auto"
+    if may_fall_back and (refusal := refusal_to_share(run, backend.name, backend.gpus)):
+        return on_the_cpu(f"NCCL refused to share a GPU: {refusal}")
+    return backend
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from dataclasses import replace
 from functools import partial
 
 from dpcourse.environment import switch
-from dpcourse.launch import dumps, server
+from dpcourse.launch import dumps, server, stand_in
 from dpcourse.launch.channel import Channel, socket_pair
 from dpcourse.launch.diagnosis import Verdict, diagnose, unmet_needs
 from dpcourse.launch.job import Event, Job, Order
@@ -30,27 +30,6 @@ _SURVEY_EVERY = 0.25
 _TO_CATCH_UP = 0.5  # after a failure, for the other ranks to get as far as they can
 _TO_ANSWER = 2.0  # after a failure, before silence counts as frozen
 _TO_LEAVE = 10.0
-
-# A program that empties the pipes in its arguments until its stdin closes, then hands over the
-# last 16 MiB of each. It imports nothing of ours, so that it starts at once.
-_STAND_IN = """
-import os, pickle, selectors, sys
-kept, cut = {int(pipe): bytearray() for pipe in sys.argv[1:]}, set()
-selector = selectors.DefaultSelector()
-for pipe in (0, *kept):
-    selector.register(pipe, selectors.EVENT_READ)
-while 0 not in (ready := [key.fd for key, _ in selector.select()]):
-    for pipe in ready:
-        kept[pipe] += (data := os.read(pipe, 1 << 16))
-        if not data:
-            selector.unregister(pipe)
-        elif len(kept[pipe]) > 2**24:
-            del kept[pipe][: -(2**24)]
-            cut.add(pipe)
-for pipe in cut:
-    kept[pipe][:0] = b"(the start of what was printed during the suspension is lost)\\n"
-pickle.dump(list(kept.items()), sys.stdout.buffer)
-"""
 
 
 class Supervisor:
@@ -144,16 +123,16 @@ class Supervisor:
         stand-in reads their prints: at a full pipe one would block, and its peers give up on it."""
         signal.signal(signal.SIGTSTP, signal.SIG_DFL)
         with subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _STAND_IN, *map(str, self._streams)],
+            [sys.executable, "-I", "-S", stand_in.__file__, *map(str, self._streams)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             pass_fds=list(self._streams),
             start_new_session=True,
-        ) as stand_in:
+        ) as reader:
             signal.raise_signal(signal.SIGTSTP)  # returns when the caller is resumed
-            printed, _errors = stand_in.communicate()
-        self._backlog += pickle.loads(printed) if stand_in.returncode == 0 else []
+            printed, _errors = reader.communicate()
+        self._backlog += pickle.loads(printed) if reader.returncode == 0 else []
         self._served_at = time.monotonic()
         signal.signal(signal.SIGTSTP, self._suspend)
 

@@ -1,4 +1,4 @@
-"""A data loader that shares each epoch among the ranks, and keeps count of its own epochs."""
+"""A data loader that owns each epoch among the ranks, and keeps count of its own epochs."""
 
 from __future__ import annotations
 
@@ -115,11 +115,11 @@ class Loader:
         """
         size = len(self.dataset)
         starts = range(rank() * self.batch_size, size + rank() * self.batch_size, self._per_step)
-        shares = [list(range(start, min(start + self.batch_size, size))) for start in starts]
+        owns = [list(range(start, min(start + self.batch_size, size))) for start in starts]
         reader = _Reader(self.dataset, self._options)
-        batches = reader.read([s or [0] for s in shares], _seed(self.seed))
-        for batch, share in zip(batches, shares, strict=True):
-            yield batch, torch.full((len(share) or 1,), bool(share), device=device())
+        batches = reader.read([s or [0] for s in owns], _seed(self.seed))
+        for batch, own in zip(batches, owns, strict=True):
+            yield batch, torch.full((len(own) or 1,), bool(own), device=device())
 
     def state_dict(self) -> dict[str, int]:
         """The place in the data. It is the same on all ranks, and valid on any number of them."""

@@ -50,6 +50,13 @@ def test_more_ranks_than_gpus_is_refused_unless_they_may_share(monkeypatch):
     assert os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] == "250"
 
 
+def test_where_nccl_refuses_to_share_a_run_falls_back_to_the_cpu_and_says_so(monkeypatch, capsys):
+    monkeypatch.setenv("DPCOURSE_SHARE_GPU", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that the ranks really fail
+    assert dp.run(dp.device, world_size=3) == [torch.device("cpu")] * 3
+    assert "gloo on the CPU (NCCL refused to share a GPU: rank " in capsys.readouterr().err
+
+
 def test_a_misspelt_override_is_named(monkeypatch):
     monkeypatch.setenv("DPCOURSE_DEVICE", "gpu")
     with pytest.raises(ValueError, match="DPCOURSE_DEVICE must be auto or cpu or cuda"):

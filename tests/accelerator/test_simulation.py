@@ -1,13 +1,18 @@
-"""Each of NCCL's rules, broken on purpose: gloo forgives it, and strict mode does not."""
+"""Each of NCCL's rules, broken on purpose: gloo forgives it, and the simulation does not."""
+
+import gc
+import threading
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import dpcourse as dp
-from dpcourse.comm.collectives import NativeCollectives
 from dpcourse.comm.direct import hierarchical_all_reduce, tree_all_reduce
+from dpcourse.comm.world import accelerator
 from tests.comm.cases import all_reduce_each, assert_sums, awkward_cases, refusal, run_cpu
+from tests.launch.processes import eventually
+from tests.parallel.parity import wrapped
 
 
 @pytest.mark.parametrize(
@@ -27,7 +32,8 @@ def test_tags_and_any_source_receives():
     def work():
         x, peer = torch.ones(1), 1 - dp.rank()
         tagged = [refusal(call, x, peer, tag=1) for call in (dist.send, dist.isend, dist.irecv)]
-        return [*tagged, refusal(dist.P2POp, dist.isend, x, peer, tag=1)], refusal(dist.recv, x)
+        batch = [dist.P2POp(dist.isend, x, peer, tag=1)]
+        return [*tagged, refusal(dist.batch_isend_irecv, batch)], refusal(dist.recv, x)
 
     tagged, any_source = run_cpu(work, strict=True)[0]
     assert all("NCCL has no tags" in error for error in tagged)
@@ -60,68 +66,186 @@ def test_one_batch_does_not_deadlock():
     assert run_cpu(swap, "one batch", strict=True) == [1, 0]
 
 
-def test_outputs_hold_nan_until_they_are_waited_for():
+def simulate(fn, *args, world_size=2):
+    return dp.run(fn, *args, world_size=world_size, device="simulated")[0]
+
+
+def submit_gather():
+    whole, part = torch.zeros(4), torch.ones(2)
+    return whole, part, dp.communicator().submit(dp.ring_all_gather, whole, part)
+
+
+MEDDLING = {
+    "read by `sum` on the compute stream": lambda whole, part: whole.sum(),
+    "read by `tolist` on the compute stream": lambda whole, part: whole[2:].tolist(),
+    "changed by `add_` on the compute stream": lambda whole, part: part.add_(1),
+    "changed by `_foreach_zero_` on the compute": lambda whole, part: torch._foreach_zero_([whole]),
+    "freed by `resize_`": lambda whole, part: part.untyped_storage().resize_(0),
+}
+
+
+def test_touching_a_buffer_in_flight_names_both_accesses():
     def work():
-        comm, (a, b, c, source) = dp.communicator(), torch.ones(4, 4)
-        c.zero_()
-        first = comm.submit(dp.ring_all_reduce, a)
-        second = comm.submit(lambda: NativeCollectives(comm).all_reduce(b, "b"))
-        comm.submit(dp.ring_all_gather, c, source[:2])
-
-        def hidden():
-            return [tensor.isnan().all().item() for tensor in (a, b, c, source)]
-
-        seen = [hidden()]
-        for step in (first.wait, second.wait, comm.barrier):
-            step()
-            seen.append(hidden())
-        return seen, [tensor.tolist() for tensor in (a, b, c)]
-
-    for seen, values in run_cpu(work, strict=True):
-        assert seen == [[i <= j < 3 for j in range(4)] for i in range(4)]
-        assert values == [[2] * 4, [2] * 4, [1] * 4]
-
-
-def test_a_job_sees_earlier_results_and_a_failed_job_hides_them_again():
-    def work():
-        comm, x = dp.communicator(), torch.ones(4)
-        first = comm.submit(dp.ring_all_reduce, x)
-        error = refusal(comm.submit, divmod, 1, 0)
-        second = comm.submit(lambda: (comm.submit(int).wait(), x.sum())[1])
-        hidden = x.isnan().all().item()
-        first.wait()
-        return error.split(":")[0], hidden, second.wait().item(), x.tolist()
-
-    assert run_cpu(work, strict=True) == [("ZeroDivisionError", True, 8, [2] * 4)] * 2
-
-
-def test_touching_a_buffer_in_flight():
-    def work():
-        def gather_while(meddle):
-            whole, part = torch.zeros(4), torch.ones(2)
-            handle = dp.communicator().submit(lambda: dp.ring_reduce_scatter(part, whole))
+        errors = {}
+        for expected, meddle in MEDDLING.items():
+            whole, part, handle = submit_gather()
+            errors[expected] = refusal(meddle, whole, part)
+            handle.wait()
+            whole, part, handle = submit_gather()
+            handle.wait()
             meddle(whole, part)
-            return refusal(handle.wait)
+        return errors
 
-        def sum_while(meddle):
-            handle = dp.communicator().submit(dp.ring_all_reduce, x := torch.ones(4))
-            meddle(x)
-            return refusal(handle.wait)
+    for expected, error in simulate(work).items():
+        assert f"a buffer in flight was {expected}" in error
+        assert "on the side stream" in error or "on the NCCL stream" in error
+        assert error.count("test_simulation.py, line") == 2
 
-        return [
-            gather_while(lambda whole, _: whole.add_(1)),
-            sum_while(lambda x: x.zero_()),
-            gather_while(lambda whole, _: whole.untyped_storage().resize_(0)),
-            sum_while(lambda x: x.untyped_storage().resize_(0)),
-            gather_while(lambda whole, _: whole.sum()),
-        ]
 
-    for errors in run_cpu(work, strict=True):
-        *caught, reading_an_input = errors
-        for error, verb in zip(caught, ["changed", "changed", "freed", "freed"], strict=True):
-            assert f"a buffer in flight was {verb}" in error
-            assert "test_strict.py, line" in error
-        assert reading_an_input == "no error"
+def test_reading_an_input_and_using_other_bytes_of_the_buffer_are_no_race():
+    def work():
+        flat = torch.ones(12)
+        handle = dp.communicator().submit(dp.ring_all_gather, flat[:4], flat[4:6])
+        flat[6:] += flat[4:6].sum()
+        handle.wait()
+        return flat.tolist()
+
+    assert simulate(work) == [1] * 6 + [3] * 6
+
+
+def test_a_buffer_that_only_a_job_held_is_caught_when_it_is_reused():
+    def work():
+        held = [torch.ones(4)]
+        dp.communicator().submit(lambda: dp.ring_all_reduce(held.pop()))
+        return refusal(torch.ones, 4)
+
+    assert "and reused at" in simulate(work)
+
+
+def test_the_queue_guards_the_buffers_of_a_handle_that_is_dropped():
+    def work():
+        comm = dp.communicator()
+        first = comm.submit(int)
+        for _ in range(3):
+            comm.submit(dp.ring_all_reduce, torch.ones(4))
+        first.wait()
+        return torch.ones(4).sum().item()
+
+    assert simulate(work) == 4
+
+
+def test_a_job_comes_after_compute_and_a_direct_call_after_the_job():
+    def work():
+        x = torch.ones(4).add_(1)
+        dp.communicator().submit(x.mul_, 3)
+        dp.ring_all_reduce(x)
+        return x.tolist()
+
+    assert simulate(work) == [12] * 4
+
+
+def test_a_race_in_a_backward_hook_is_caught_on_autograds_thread():
+    def work():
+        weight, threads = torch.ones(2, requires_grad=True), []
+        whole, _, handle = submit_gather()
+        weight.register_hook(lambda _: threads.append(threading.get_ident()) or whole[:2] + 1)
+        error = refusal(weight.sum().backward)
+        handle.wait()
+        return error, threads != [threading.get_ident()] and len(threads) == 1
+
+    error, on_another_thread = simulate(work)
+    assert "was read by `add`" in error and on_another_thread
+
+
+def test_wait_orders_the_stream_and_not_the_host():
+    def work():
+        x, peer = torch.ones(4), 1 - dp.rank()
+        with accelerator().host_waits() as waits:
+            work = dist.all_reduce(x, async_op=True)
+            early = refusal(x.sum)
+            work.wait()
+            both = [dist.P2POp(dist.isend, x + 1, peer), dist.P2POp(dist.irecv, x, peer)]
+            (only,) = dist.batch_isend_irecv(both)
+            only.wait()
+        return early, waits, x.tolist()
+
+    early, waits, values = simulate(work)
+    assert "changed by `allreduce` on the NCCL stream" in early
+    assert (waits, values) == ([], [3] * 4)
+
+
+def test_every_kind_of_host_wait_is_counted():
+    def work():
+        x, comm = torch.ones(2), dp.communicator()
+        calls = [x[0].item, x.tolist, x.cpu, x.numpy, x.nonzero, lambda: torch.equal(x, x)]
+        calls += [lambda: bool(x[0]), accelerator().synchronize]
+        calls += [comm.barrier, lambda: dp.ring_all_reduce(x), lambda: x + 1, x.cpu().tolist]
+        counted = []
+        for call in calls:
+            with accelerator().host_waits() as waits:
+                call()
+            counted.append([wait.on for wait in waits])
+        return counted
+
+    assert simulate(work) == [["device"]] * 8 + [["peers"]] * 2 + [[]] * 2
+
+
+def test_cpu_and_strided_tensors_are_refused():
+    def work():
+        on_host = torch.ones(4).cpu()
+        errors = refusal(dist.all_reduce, on_host), refusal(dist.all_reduce, torch.ones(4)[::2])
+        dist.all_reduce(on_host.to(dp.device()))
+        return errors
+
+    on_host, strided = simulate(work)
+    assert "on its GPU" in on_host and "contiguous" in strided
+
+
+def test_two_threads_may_not_issue_at_once(tmp_path):
+    def work():
+        if dp.rank() == 1:
+            assert eventually((tmp_path / "tried").exists)
+            return dist.all_reduce(torch.ones(1))
+        nccl, inside, errors = accelerator().nccl, threading.Event(), []
+        nccl.ranks_agree = lambda: inside.set() or True
+
+        def second():
+            inside.wait()
+            errors.append(refusal(dist.all_reduce, torch.ones(1)))
+            (tmp_path / "tried").touch()
+
+        threading.Thread(target=second).start()
+        dist.all_reduce(torch.ones(1))
+        return errors
+
+    assert "two threads issued" in simulate(work)[0]
+
+
+def test_a_group_may_not_be_made_with_work_outstanding_and_ours_are_not():
+    def work():
+        dist.all_reduce(torch.ones(1))
+        error = refusal(dist.new_group, [0, 1])
+        wrapped(3, shard_size=2).train([0])
+        return error
+
+    assert "work outstanding" in simulate(work, world_size=4)
+
+
+def test_what_nccl_has_used_stays_counted_but_the_meter_sees_through_it():
+    def work():
+        def requested():
+            return accelerator().cuda.memory_stats(None)["requested_bytes.all.current"]
+
+        gc.collect()
+        start = requested()
+        dp.ring_all_reduce(buffer := torch.ones(1000))
+        del buffer
+        lagging = requested() - start
+        torch.ones(8, 8) @ torch.ones(8, 8)
+        return lagging, requested() - start, dp.measure.live_bytes() - start
+
+    lagging, with_workspace, metered = simulate(work)
+    assert lagging >= 4000 and with_workspace > 2**20 and metered == 0
 
 
 @pytest.mark.parametrize("second", [[0, 1, 2], [0, 1]], ids=["overlapping", "same ranks"])

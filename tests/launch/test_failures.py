@@ -307,6 +307,11 @@ def test_a_rank_that_nccls_watchdog_aborts_is_not_blamed():
     def fn():
         if dp.rank() == 0:  # a stand-in for what the watchdog does
             print("[Rank 0] Watchdog caught collective operation timeout: …", file=sys.stderr)
+            print(
+                *(f"frame #{n}: c10d::ProcessGroupNCCL…" for n in range(40)),
+                sep="\n",
+                file=sys.stderr,
+            )
             os._exit(134)
         sleep()
 

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from dpcourse.parallel.bucketing import assign_buckets
+from dpcourse.parallel.layout import Layout, Sharding
 
 MIB = 2**20
 
@@ -34,3 +35,18 @@ def test_a_unit_that_is_gathered_as_one_is_not_cut_for_that():
 def test_only_a_small_head_waits_for_the_embedding(head, expected):
     block = nn.Sequential(layer(8))
     assert sizes(nn.Sequential(layer(1), block, layer(head)), [block]) == expected
+
+
+@pytest.mark.parametrize("count", [1, 3, 7, 64])
+def test_the_ranks_pieces_make_up_each_parameter_once(count):
+    layout = Layout(nn.Module(), "all", *[torch.float32] * 3, True)
+    for index, value in enumerate(
+        [torch.rand(3, 5).t(), torch.rand(()), torch.rand(0), torch.rand(9)]
+    ):
+        layout.add(str(index), nn.Parameter(value))
+    ranks = [Sharding(layout, torch.device("cpu"), index, count) for index in range(count)]
+    flat = ranks[0].pack(torch.float32)
+    for slot in layout.slots:
+        pieces = [rank.piece(slot, rank.shard_of(flat)) for rank in ranks]
+        assert torch.equal(torch.cat(pieces), slot.flatten(slot.param))
+        assert all(map(torch.equal, pieces, (rank.piece_of(slot, slot.param) for rank in ranks)))

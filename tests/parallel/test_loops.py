@@ -367,6 +367,21 @@ def unequal_tokens_and_micro_batches(job):
 
 
 @case
+def accumulating_without_blocking(job):
+    def summed_loss(x):
+        return job.model(x).square().sum()
+
+    for step in range(2):
+        batches = [batch(step, r, n, rows=n + r) for r in job.ranks for n in (0, 2)]
+        if job.alone:
+            (loss := summed_loss(torch.cat(batches)) / sum(map(len, batches))).backward()
+        else:
+            loss = dp.accumulate(job.model, batches, summed_loss, tokens=len, non_blocking=True)
+        job.seen.append(loss.detach().cpu())
+        job.step()
+
+
+@case
 def compiled(job):
     model = job.model
     job.model = torch.compile(model, backend="eager")

@@ -9,7 +9,6 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from dpcourse.accelerator.choice import choose_backend
 from dpcourse.accelerator.simulation.memory import Race
 from dpcourse.comm.world import communicator
 from dpcourse.course.grading.catalog import Exercise
@@ -19,6 +18,7 @@ from dpcourse.course.grading.trial import Missing, Trial, Wrong
 from dpcourse.course.grading.watchdog import Stuck
 from dpcourse.errors import OutOfStep, PeerLost
 from dpcourse.launch import RankError, run
+from dpcourse.launch.local import backend_for
 
 Status = Literal["not started", "failing", "passed"]
 
@@ -82,7 +82,7 @@ def _runs(exercise: Exercise) -> list[tuple[int, str]]:
     """Each world size on GPUs if there are enough. A simulation goes first: it can see a race."""
     if exercise.kind == "estimate":
         return [(size, "cpu") for size in exercise.world_sizes]
-    backends = {size: choose_backend("auto", size) for size in exercise.world_sizes}
+    backends = {size: backend_for("auto", size) for size in exercise.world_sizes}
     simulated = [size for i, size in enumerate(backends) if not i or not backends[size].gpus]
     on_gpu = [(size, backend.name) for size, backend in backends.items() if backend.gpus]
     return [(size, "simulated") for size in simulated] + on_gpu

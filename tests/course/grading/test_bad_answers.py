@@ -6,7 +6,7 @@ import re
 import pytest
 
 from dpcourse.course.grading.catalog import catalog
-from dpcourse.course.grading.runner import first_failure
+from dpcourse.course.grading.runner import first_failure, grade_file
 from tests.course.grading.answers import edited, failure
 
 pytestmark = pytest.mark.slow
@@ -97,3 +97,18 @@ def test_an_estimate_cannot_harm_the_caller(source, expected):
     impatient = dataclasses.replace(catalog()["02_ring_cost"], cpu_seconds=0.5)
     message = first_failure(impatient, source.encode(), "/exercises/02_ring_cost.py")
     assert re.search(expected, message), message
+
+
+def test_a_comment_in_another_encoding_is_named(course):
+    path = course / "exercises" / "02_uneven_ring.py"
+    path.write_bytes(path.read_bytes() + "\n\nx = 1  # café\n".encode("cp1252"))
+    assert "Save it as UTF-8" in grade_file(catalog()["02_uneven_ring"], path).message
+
+
+def test_the_rules_see_inside_a_backward_hook():
+    source = (
+        "import torch, torch.distributed as dist\n"
+        "def shard_gradients(model):\n"
+        "    next(model.parameters()).register_hook(lambda grad: dist.all_reduce(grad))\n"
+    )
+    assert RAW in failure("06_pinned_gradient", source)
