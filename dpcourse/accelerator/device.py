@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import platform
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -142,13 +141,13 @@ class SideStream:
         self._stream = cuda.Stream(device, priority=-1)
         # The allocator knows only the stream that made a buffer, and would hand it out again
         # while this one still uses it. So buffers are held until compute has waited for them.
-        self._held: deque[tuple[Any, object]] = deque()
+        self._held: dict[Any, object] = {}  # by the event that ends their use, in order
 
     @contextmanager
     def running(self, buffers: object) -> Iterator[Any]:
         """Queue the block's work here, behind compute's so far. Yields the event of its end."""
-        while self._held and self._held[0][0].query():
-            self._held.popleft()
+        while self._held and (oldest := next(iter(self._held))).query():
+            del self._held[oldest]
         done = self._cuda.Event()
         self._stream.wait_stream(self._cuda.current_stream(self._device))
         try:
@@ -156,13 +155,13 @@ class SideStream:
                 yield done
         finally:  # a block that fails halfway has queued work too
             done.record(self._stream)
-            self._held.append((done, buffers))
+            self._held[done] = buffers
 
     def wait(self, done: Any) -> None:
         """Order compute after the block that `done` ends, and so after all before it."""
         self._cuda.current_stream(self._device).wait_event(done)
-        while any(event is done for event, _ in self._held):
-            self._held.popleft()
+        while done in self._held:
+            del self._held[next(iter(self._held))]
 
     def join(self) -> None:
         self._cuda.current_stream(self._device).wait_stream(self._stream)

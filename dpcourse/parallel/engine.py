@@ -47,7 +47,7 @@ class Engine:
         self._has_stepped = False
         self._training: BackwardPass | None = None  # the pass that is storing our gradients
         self._rewinding: BackwardPass | None = None  # the pass that the schedule follows
-        self._unsharded: dict[Bucket, None] = {}  # an ordered set
+        self._unsharded: dict[Bucket, None] = {}  # but for those that the schedule keeps
 
     # Forward
 
@@ -133,7 +133,7 @@ class Engine:
         checks.same_parameters(self.model, self.places)
         self.before_using_gradients("optimizer.step()")
         self.reducer.learn_order()
-        self.schedule.forget()
+        self._unsharded |= self.schedule.forget()
         self.follow_schedule()
         self._has_stepped = True
 
@@ -155,9 +155,9 @@ class Engine:
     def _start_unsharding(self) -> tuple[list[Bucket], list[Bucket]]:
         """Reshard what is not wanted, and start on what compute is waiting for."""
         needed, ahead = self.schedule.needed, self.schedule.ahead
-        wanted = dict.fromkeys(needed + ahead) | self.schedule.kept
+        wanted = dict.fromkeys(needed + ahead)
         for bucket in self._unsharded:
-            if bucket not in wanted:
+            if bucket not in wanted and bucket not in self.schedule.kept:
                 bucket.unit.reshard()
         self._unsharded = wanted
         for bucket in needed:
@@ -189,7 +189,7 @@ class Engine:
         if rewind is not None:
             self._rewind(self.schedule.leave_trace())
         if rewind is None or rewind.trains:
-            self.schedule.forget()
+            self._unsharded |= self.schedule.forget()
         self.schedule.rewind = None
         self.follow_schedule()
 

@@ -162,11 +162,11 @@ class Schedule(Generic[U]):
             self._pass(trace.stretches[0].began)
             rewind.positions[trace] = -1
 
-    def forget(self) -> None:
-        """No backward pass is to come for the forward passes so far."""
-        self.rewind = None
-        self.kept.clear()
+    def forget(self) -> dict[U, None]:
+        """No backward pass is to come for the forward passes so far. Returns what they kept."""
+        kept, self.kept, self.rewind = self.kept, {}, None
         self._calls_left.clear()
+        return kept
 
     def _starts_backward(self, module: Module) -> bool:
         """Whether backward will need this module's weights, or prefetch them, as it starts."""

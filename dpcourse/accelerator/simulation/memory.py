@@ -68,6 +68,7 @@ class Memory:
         self._blocks: dict[int, Block] = {}  # by the storage's id
         self._freed: list[tuple[Block, CallSite | None]] = []  # too soon, if they are reused now
         self._lagging: list[tuple[int, list[Event]]] = []
+        self._finished: dict[Stream, int] = {}  # when those were last looked through
         self._workspaces: set[tuple[int, Stream]] = set()
         self._live = self.peak = 0
         for tensor in live_tensors():
@@ -134,7 +135,8 @@ class Memory:
         block.size, self.peak = size, max(self.peak, self.allocated)
         if not size:
             return
-        if self._lagging:
+        if self._lagging and self._finished != self._streams.finished:
+            self._finished = dict(self._streams.finished)
             self._lagging = [each for each in self._lagging if not all(map(Event.query, each[1]))]
         for entry in [each for each in self._freed if each[0].home is block.home]:
             self._freed.remove(entry)
