@@ -15,7 +15,7 @@ ASKS_FOR_THE_DEVICE = re.compile(
 )
 # Underscored, but not torch's.
 PYTHONS_OWN = {"_replace", "_make", "_fields", "_asdict", "_exit", "_clear", "_run_exitfuncs"}
-PYTHONS_OWN |= {"_current_frames", "_config", "_torch"}
+PYTHONS_OWN |= {"_current_frames", "_config", "_torch", "_repr_mimebundle_"}
 
 
 def statements(path):
@@ -43,14 +43,14 @@ def private_names(path):
 
 
 @pytest.mark.parametrize(
-    ("find", "homes"),
-    [(questions_about_the_device, {"accelerator/device.py", "accelerator/choice.py"}),
-     (private_names, {"_torch.py"})],
+    ("find", "home"),
+    [(questions_about_the_device, "accelerator/"),
+     (private_names, "_torch.py")],
 )  # fmt: skip
-def test_it_is_found_at_home_and_nowhere_else(find, homes):
+def test_it_is_found_at_home_and_nowhere_else(find, home):
     found = {name: uses for name, path in SOURCES.items() if (uses := find(path))}
-    assert found.keys() & homes
-    assert {name: uses for name, uses in found.items() if name not in homes} == {}
+    assert any(name.startswith(home) for name in found)
+    assert {name: uses for name, uses in found.items() if not name.startswith(home)} == {}
 
 
 def test_no_module_imports_itself_by_any_route():

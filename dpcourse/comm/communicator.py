@@ -38,6 +38,11 @@ class Communicator:
         self._checkers_line = transport.control.reporting_to(runtime.checker.activity)
         self._collectives = 0
         self._enclosing: Operation | None = None
+        if self.accelerator.has_streams:
+            # NCCL needs every member in a group's first operation, which a hop may not have.
+            with self.collective("the group's first use", ""):
+                dist.all_reduce(torch.zeros(1, device=self.device), group=self.group)
+            runtime.finish()
 
     def exchange(
         self,

@@ -1,6 +1,5 @@
 """Each of NCCL's rules, broken on purpose: gloo forgives it, and the simulation does not."""
 
-import gc
 import threading
 
 import pytest
@@ -236,8 +235,7 @@ def test_what_nccl_has_used_stays_counted_but_the_meter_sees_through_it():
         def requested():
             return accelerator().cuda.memory_stats(None)["requested_bytes.all.current"]
 
-        gc.collect()
-        start = requested()
+        start = dp.measure.live_bytes()
         dp.ring_all_reduce(buffer := torch.ones(1000))
         del buffer
         lagging = requested() - start

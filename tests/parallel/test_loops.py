@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 import dpcourse as dp
+from dpcourse import _torch
+from dpcourse.comm.world import accelerator
 from tests.parallel.parity import STAGES, WIDTH, Block, Net, Recipe, adamw, batch, sgd, wrapped
 
 RECIPES = {}
@@ -293,7 +295,9 @@ def optimizer_state_dict_round_trip(job):
 def printing_at_any_moment(job):
     def show(*_):
         for param in job.model.parameters():
-            assert f"{job.model} {param} {param!r} {param.grad} {param.shape}"
+            # DDP's `.grad` may be in flight. Printing it is harmless, but is a race all the same.
+            races = job.stage == 0 and _torch.in_backward() and accelerator().has_streams
+            assert f"{job.model} {param} {param!r} {races or param.grad} {param.shape}"
 
     job.model.blocks[1].register_forward_hook(show)
     job.model.blocks[1].register_full_backward_hook(show)

@@ -42,7 +42,7 @@ class Run:
      ("abcda", 1, "")],
 )  # fmt: skip
 def test_forward_prefetches_along_the_last_order_until_it_strays(called, depth, ahead):
-    assert ahead_in_forward("abcd", called, depth) == ahead
+    assert "".join(ahead_in_forward("abcd", called, depth)) == ahead
 
 
 def test_a_step_goes_as_the_modules_table_says():

@@ -60,12 +60,12 @@ class Nccl:
     def take_over(self) -> None:
         """Wrap torch's own calls, for good, so that raw `torch.distributed` is held to it too."""
         for name in filter(_TRANSFERS.match, dir(dist.ProcessGroup)):
-            _wrap(name, partial(self._transfer, name), dist.ProcessGroup)
+            _wrap(name, partial(self.transfer, name), dist.ProcessGroup)
         _wrap("barrier", self._barrier, dist.ProcessGroup)
         _wrap("batch_isend_irecv", self._batched, c10d, dist)
         _wrap("new_group", self._new_group, c10d, dist)
 
-    def _transfer(
+    def transfer(
         self, name: str, method: Any, group: dist.ProcessGroup, *args: Any, **kwargs: Any
     ) -> Work:
         in_pairs = name.startswith(("send", "recv"))

@@ -37,11 +37,6 @@ class Transport:
         self.tag = 0 if self._has_streams else _OUR_TAGS  # the next one is ours too
         self._check: Iterator[int] = iter(())
         self._abandoned: list[object] = []
-        if self._has_streams:
-            # NCCL needs every member in a group's first operation, which a hop may not have.
-            runtime.finish()
-            dist.all_reduce(torch.zeros(1, device=runtime.accelerator.device), group=group)
-            runtime.finish()
 
     @property
     def can_pipeline(self) -> bool:

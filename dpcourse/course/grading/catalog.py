@@ -8,18 +8,15 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
 import dpcourse
 from dpcourse.comm.direct import ring_all_gather, ring_all_reduce, ring_reduce_scatter
 from dpcourse.course.grading import graders
 
-if TYPE_CHECKING:
-    from dpcourse.course.grading.trial import Trial
-
 Kind = Literal["build", "debug", "estimate"]
 Code = ModuleType | Callable[..., object]  # a function, or a module with all that is under it
-Grader = Callable[["Trial"], None]
+Grader = Callable[[Any], None]  # it is given a `Trial`
 
 RING = (ring_all_gather, ring_all_reduce, ring_reduce_scatter)
 WHOLE_PACKAGE = (dpcourse,)

@@ -67,7 +67,8 @@ def enforcing(exercise: Exercise, file: str) -> Iterator[None]:
 
     @functools.cache
     def objection(module: str, function: str) -> str | None:
-        if _among(module, function, _BACKENDS) and _MOVES_DATA.search(function):
+        is_raw = _among(module, function, _BACKENDS) and _MOVES_DATA.search(function)
+        if is_raw or _among(module, function, [nccl.Nccl.transfer]):
             return _UNMETERED
         if _among(module, function, _CONTROL_CALLS):
             return _CONTROL

@@ -142,7 +142,7 @@ def _explain_ranks(error: RankError) -> str:
 
 
 def _unreadable(error: BaseException, source: bytes) -> str:
-    if b"\0" in source or isinstance(error, UnicodeError) or "unicode error) 'utf" in str(error):
+    if b"\0" in source or isinstance(error, UnicodeError):
         return "Python cannot read the file. Save it as UTF-8."
     if isinstance(error, SyntaxError):
         line = f"\n  {error.text.strip()}" if error.text else ""
