@@ -178,3 +178,14 @@ def test_a_gradient_taken_inside_forward_sends_what_it_does_on_the_cpu():
         return traffic.sent
 
     assert dp.run(work, device="simulated") == dp.run(work, device="cpu")
+
+
+def test_a_load_waits_for_a_prefetch():
+    def work():
+        job, other = wrapped(3), Net().double().blocks[1].state_dict()
+        load = job.model.blocks[1].load_state_dict
+        job.model.blocks[0].up.register_forward_hook(lambda *_: load(other) and None)
+        job.loss(0)
+        return torch.equal(dp.full_state_dict(job.model)["blocks.1.up.bias"], other["up.bias"])
+
+    assert dp.run(work, world_size=1, device="simulated") == [True]
