@@ -164,6 +164,7 @@ def test_a_rank_stuck_in_a_hook_shows_the_hooks_line():
     assert (error.rank, error.kind) == (1, "stuck") and "time.sleep" in error.rows[1]
 
 
+@pytest.mark.slow
 def test_a_gradient_taken_inside_forward_sends_what_it_does_on_the_cpu():
     class Forces(Net):
         def forward(self, x):

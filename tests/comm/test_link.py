@@ -51,6 +51,7 @@ def test_the_computed_delay(bytes_by_peer, seconds):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.slow
 def test_no_collective_outruns_the_link(strict):
     def work():
         comm, seconds = dp.communicator(), []

@@ -14,6 +14,8 @@ from tests.comm.cases import (
     tensor_of,
 )
 
+NOT_SIMULATED = pytest.mark.not_simulated
+
 
 def ring_on_any_tensor(cases):
     rank, size, device = dp.rank(), dp.world_size(), dp.device()
@@ -29,7 +31,16 @@ def ring_on_any_tensor(cases):
     return all_reduce_each(dp.ring_all_reduce, cases), scattered, gathered
 
 
-@pytest.mark.parametrize("wanted", [1, 2, 3, 5, pytest.param(16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        1,
+        2,
+        3,
+        pytest.param(5, marks=NOT_SIMULATED),
+        pytest.param(16, marks=[NOT_SIMULATED, pytest.mark.slow]),
+    ],
+)
 def test_any_tensor_matches_one_process(device, ranks, wanted):
     size, cases = ranks(wanted), awkward_cases(20 if wanted < 16 else 0)
     results = dp.run(ring_on_any_tensor, cases, world_size=size, device=device)

@@ -10,6 +10,7 @@ from dpcourse.launch.allocator import with_tuned_allocator
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the environment from /proc")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.slow
 def test_a_rank_starts_with_the_tuned_allocator(start, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("MALLOC_", "GLIBC_"))]:
         monkeypatch.delenv(name)

@@ -137,6 +137,7 @@ def test_never_comes(fault, kind, line):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can signal one thread")
+@pytest.mark.slow
 def test_a_stopped_rank_shows_the_line_that_it_stopped_at():
     def fn():
         for _ in range(64):  # any of which could take a signal meant for the whole process
@@ -148,6 +149,7 @@ def test_a_stopped_rank_shows_the_line_that_it_stopped_at():
     assert all("SIGSTOP" in row for row in error.rows)
 
 
+@pytest.mark.slow
 def test_is_stopped_while_nobody_waits_for_it():
     error = failure(stop, world_size=1, timeout=1)
     assert error.kind == "frozen"
@@ -155,6 +157,7 @@ def test_is_stopped_while_nobody_waits_for_it():
 
 @pytest.mark.parametrize("cleanup", [0, 0.1])
 @pytest.mark.parametrize("reduce", [dp.ring_all_reduce, dist.all_reduce], ids=["ours", "raw"])
+@pytest.mark.slow
 def test_comes_just_too_late(reduce, cleanup, tmp_path):
     gave_up = tmp_path / "gave up"
 
@@ -172,6 +175,7 @@ def test_comes_just_too_late(reduce, cleanup, tmp_path):
     assert "test_failures.py, line" in error.summary
 
 
+@pytest.mark.slow
 def test_comes_just_too_late_for_a_job_whose_error_is_raised_later(tmp_path):
     gave_up = tmp_path / "gave up"
 
@@ -283,6 +287,7 @@ def test_a_slow_chain_of_waits_is_no_deadlock():
     assert dp.run(fn, world_size=3, device="cpu") == [3, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_raw_hang_shows_every_stack():
     def receive_from_nobody():
         dist.recv(torch.ones(8), 0)
@@ -294,6 +299,7 @@ def test_a_raw_hang_shows_every_stack():
     assert own.startswith("rank 2") and "in receive_from_nobody" in own
 
 
+@pytest.mark.slow
 def test_a_raw_subgroup_has_the_runs_timeout():
     def fn():
         group = dist.new_group([0, 1])
@@ -319,6 +325,7 @@ def test_a_rank_that_nccls_watchdog_aborts_is_not_blamed():
     assert (error.rank, error.kind) == (1, "stuck")
 
 
+@pytest.mark.slow
 def test_a_timeout_inside_a_job_still_leads_to_the_sleeper():
     def fn():
         comm, token = dp.communicator(), torch.ones(1)

@@ -169,6 +169,7 @@ def test_link_and_init_inside_a_rank():
     assert dp.run(fn, link=dp.Link("1Gb/s")) == [dp.Link("1Gb/s")] * 2
 
 
+@pytest.mark.slow
 def test_a_healthy_run_may_outlast_its_timeout():
     def fn():
         import ctypes

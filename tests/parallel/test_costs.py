@@ -73,6 +73,7 @@ LAPS = [
 
 
 @pytest.mark.not_simulated
+@pytest.mark.slow
 def test_bytes_of_a_step(device, ranks):
     def checkpointed(model):
         model.forward = lambda x: [x := checkpoint(m, x, use_reentrant=False) for m in model][-1]
@@ -160,6 +161,7 @@ def test_hybrid_gathers_stay_inside_the_shard_group(device, ranks):
     ],
     ids=["fp32", "bf16"],
 )
+@pytest.mark.slow
 def test_model_state_and_peak_follow_the_formula(dtypes, weight, gradient, device, ranks):
     def with_unused(model):
         model[-2].spare = nn.Parameter(torch.zeros(8))

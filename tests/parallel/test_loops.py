@@ -11,6 +11,7 @@ from torch import nn
 import dpcourse as dp
 from dpcourse import _torch
 from dpcourse.comm.world import accelerator
+from tests.marks import slow_but_for
 from tests.parallel.parity import STAGES, WIDTH, Block, Net, Recipe, adamw, batch, sgd, wrapped
 
 RECIPES = {}
@@ -396,7 +397,7 @@ def compiled(job):
 
 
 @pytest.mark.filterwarnings("ignore:Full backward hook")
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", slow_but_for(["loading_after_wrapping"], RECIPES))
 def test_loop_trains_as_in_one_process(name, device, ranks):
     recipe = RECIPES[name]
     if device == "simulated":

@@ -58,6 +58,7 @@ def test_matches_masters_kept_by_hand_with_fp32_accumulation(dtype, device, rank
     dp.run(work, world_size=size, device=device)
 
 
+@pytest.mark.slow
 def test_many_steps_through_masters_follow_one_process():
     Recipe(options={"compute_dtype": torch.float32}, tolerance=1e-5).check()
 
@@ -66,6 +67,7 @@ def test_many_steps_through_masters_follow_one_process():
     ("built_in", "grad_dtype"),
     [(torch.float32, None), (torch.float32, torch.bfloat16), (torch.bfloat16, None)],
 )
+@pytest.mark.slow
 def test_updates_too_small_for_bf16_add_up_in_the_masters(built_in, grad_dtype):
     def work():
         for stage in STAGES:
@@ -115,6 +117,7 @@ def test_loads_edits_and_frozen_weights_keep_their_precision():
     dp.run(work, world_size=3, device="cpu")
 
 
+@pytest.mark.slow
 def test_buffers_stay_fp32_and_mix_with_bf16_weights():
     class Rotating(Block):
         def __init__(self, width):
@@ -142,6 +145,7 @@ def test_buffers_stay_fp32_and_mix_with_bf16_weights():
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.slow
 def test_an_overflow_in_one_shard_makes_every_rank_skip(fused, device, ranks):
     def overflow(grad):
         grad = grad.clone()

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dpcourse as dp
+from tests.marks import slow_but_for
 from tests.parallel.parity import STAGES, WIDTH, Block, Net, batch, sgd, wrapped
 
 REFUSALS = {}
@@ -302,7 +303,7 @@ def accumulating_nothing(stage):
     dp.accumulate(model, [] if dp.rank() == 1 else [batch(0)], model, tokens=len)
 
 
-@pytest.mark.parametrize("name", REFUSALS)
+@pytest.mark.parametrize("name", slow_but_for(["adafactor", "unit_skipped_on_one_rank"], REFUSALS))
 def test_refused_by_name(name):
     misuse, message, stages, error = REFUSALS[name]
 

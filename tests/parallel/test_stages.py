@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import dpcourse as dp
+from tests.marks import slow_but_for
 from tests.parallel.parity import Job, Net, Recipe, sgd
 
 
@@ -30,8 +31,8 @@ LOOPS = {
 
 
 @pytest.mark.not_simulated
-@pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("loop", slow_but_for(["both"], LOOPS))
+@pytest.mark.parametrize("size", slow_but_for([3], [1, 2, 3, 4]))
 def test_every_stage_matches_one_process(size, loop, device, ranks):
     Recipe(loop=LOOPS[loop]).check(ranks(size, exactly=True), device)
 
@@ -51,12 +52,18 @@ def test_every_stage_matches_one_process(size, loop, device, ranks):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_settings_do_not_change_the_result(options, device, ranks):
-    Recipe(loop=LOOPS["both"], optimizers=(sgd,), options=options).check(ranks(3), device)
+    size = ranks(2 if device == "simulated" else 3)
+    Recipe(loop=LOOPS["both"], optimizers=(sgd,), options=options).check(size, device)
 
 
 @pytest.mark.parametrize("collectives", ["ring", "native"])
-@pytest.mark.parametrize(("size", "shard_size"), [(4, 2), (6, 3), (3, 1)])
+@pytest.mark.parametrize(
+    ("size", "shard_size"),
+    [(4, 2), *(pytest.param(*mesh, marks=pytest.mark.not_simulated) for mesh in [(6, 3), (3, 1)])],
+)
+@pytest.mark.slow
 def test_hybrid_sharding(size, shard_size, collectives, device, ranks):
     def loop(job):
         job.backward(lambda rank: job.loss(rank))

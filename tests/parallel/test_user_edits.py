@@ -144,6 +144,7 @@ def swap_by_loading(job, _params):
 
 
 @pytest.mark.parametrize("swap", [swap_by_pointer, swap_by_copy, swap_by_loading])
+@pytest.mark.slow
 def test_a_swap_under_bf16_leaves_the_masters_every_digit(swap):
     def work():
         for stage in STAGES:
@@ -208,11 +209,13 @@ def retrying_alone(stage):
         (retrying_alone, 3, "running out of memory"),
     ],
 )
+@pytest.mark.slow
 def test_ranks_out_of_step_are_told_the_way_out(fault, stage, way_out):
     error = failure(fault, stage, world_size=3)
     assert error.kind == "mismatch" and way_out in str(error) and way_out in error.error_message
 
 
+@pytest.mark.slow
 def test_zeroing_in_place_after_a_failed_backward_names_the_remedy_which_works():
     def fail(*_):
         raise MemoryError

@@ -46,6 +46,7 @@ def test_the_ranks_together_get_the_batches_of_one_process():
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("taken", [3, 8])
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.slow
 def test_it_resumes_after_the_last_batch_that_the_loop_saw(workers, taken):
     alone = Loader(DATA, 6)
     expected = [batch for _ in range(4) for batch in steps(alone)]

@@ -136,10 +136,10 @@ class Trial:
 
     @contextmanager
     def _guarded(self, *, rules: bool = True) -> Iterator[None]:
-        # A GPU's host spins while it waits, and NCCL connects on first use.
-        seconds = self._exercise.cpu_seconds * (
-            1 if self._comm.accelerator.payload_in_sockets else 15
-        )
+        # A GPU's host spins while it waits, and NCCL connects on first use. A simulation is slow.
+        device = self._comm.accelerator
+        slowness = (3 if device.payload_in_sockets else 15) if device.has_streams else 1
+        seconds = self._exercise.cpu_seconds * slowness
         guard = enforcing(self._exercise, self._file) if rules else nullcontext()
         # The rules and the watchdog see only this thread, so backward's hooks must run on it too.
         with watchdog(self._file, seconds), guard, torch.autograd.set_multithreading_enabled(False):
