@@ -1,11 +1,13 @@
 """On a GPU the host queues a whole step, and waits for its peers once, before the update."""
 
+import linecache
 import time
 
 import pytest
 import torch
 
 import dpcourse as dp
+from dpcourse.comm.runtime import probes
 from dpcourse.comm.world import accelerator
 from dpcourse.course.text import Text
 from dpcourse.course.training import Recipe, Trainer
@@ -140,13 +142,14 @@ def test_a_difference_is_reported_while_the_host_waits_for_a_hung_device():
 
 def test_a_collective_in_backward_keeps_the_users_line():
     def work():
-        job = wrapped(0)
-        if dp.rank() == 0:
-            job.loss(0).backward()
+        loss, activity, lines = wrapped(0).loss(0), dp.communicator().runtime.activity, set()
+        probes.transfer_listeners.append(
+            lambda transfer: transfer.kind == "control" or lines.add(activity.operation.site)
+        )
+        loss.backward()
+        return [site and linecache.getline(*site).strip() for site in lines]
 
-    error = failure(work, world_size=2, device="simulated")
-    assert (error.rank, error.kind) == (1, "returned")
-    assert error.rows[0].endswith("job.loss(0).backward()")
+    assert dp.run(work, device="simulated") == [["loss.backward()"]] * 2
 
 
 @pytest.mark.slow
