@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import PrefixStore, Store
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
@@ -77,6 +78,11 @@ class OperatorMode(TorchDispatchMode):
 
 def unseen_by_modes() -> AbstractContextManager[None]:
     return torch._C._DisableTorchDispatch()
+
+
+def is_fake(kind: type) -> bool:
+    """Whether it is the tensor with which torch works out shapes, and runs no kernel."""
+    return issubclass(kind, FakeTensor)
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:

@@ -88,6 +88,11 @@ def test_a_mode_sees_operators_unless_they_are_hidden():
     assert names.seen == ["neg"]
 
 
+def test_fake_tensors():
+    with torch._subclasses.FakeTensorMode():
+        assert _torch.is_fake(type(torch.ones(1))) and not _torch.is_fake(torch.Tensor)
+
+
 def test_schemas():
     add_ = torch.ops.aten.add_.Tensor
     assert _torch.argument_names(add_) == ["self", "other", "alpha"]

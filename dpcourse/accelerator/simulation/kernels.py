@@ -55,10 +55,11 @@ class Kernels(_torch.OperatorMode):
         self._streams, self._memory = streams, memory
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The first are issued from C++, as by torch's DDP, and are left to gloo.
+        if func.namespace == "c10d" or any(map(_torch.is_fake, types)):
+            return func(*args, **(kwargs or {}))
         if any(map(is_wrapper, types)):
             return NotImplemented  # its own operators, on what it wraps, come back here
-        if func.namespace == "c10d":  # issued from C++, as by torch's DDP, and left to gloo
-            return func(*args, **(kwargs or {}))
         profiler = sys.getprofile()
         sys.setprofile(None)  # a grader's, which would go through all of this
         try:
