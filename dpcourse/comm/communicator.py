@@ -65,7 +65,7 @@ class Communicator:
         parts = [f"sending {describe(m.tensor)} to rank {m.peer}" for m in sends]
         parts += [f"receiving {describe(m.tensor)} from rank {m.peer}" for m in receives]
         operation = Operation("exchange", f"({', '.join(parts)})", self.members, None, call_site())
-        with self._doing(operation):
+        with self.runtime.activity.doing(operation), self._span(operation):
             self.transport.hop(sends, receives, check=self.runtime.checks)
 
     def submit(self, fn: Callable[..., T], *args: Any) -> Handle[T]:
@@ -126,12 +126,15 @@ class Communicator:
             yield
             return
         operation = self._next_operation(name, detail)
-        with self._doing(operation), self._comparing_headers(operation, check):
-            self._enclosing = operation
+        with self.runtime.activity.doing(operation), self._span(operation):
             try:
+                self._compare_headers(operation, check)
+                self._enclosing = operation
                 yield
+                self.transport.finish_check()
             finally:
                 self._enclosing = None
+                self.transport.end_collective()
 
     def check_tensor(self, tensor: object, name: str) -> Tensor:
         """`tensor`, cut loose from autograd, or an error if this group cannot carry it."""
@@ -156,11 +159,9 @@ class Communicator:
                 self.accelerator.waits_for_peers(name)
             return self.transport.control.maximum(values, self.members)
 
-    def _comparing_headers(
-        self, operation: Operation, check: Check
-    ) -> AbstractContextManager[None]:
+    def _compare_headers(self, operation: Operation, check: Check) -> None:
         if not self.runtime.checks:
-            return nullcontext()
+            return
         if self.accelerator.has_streams:
             self.runtime.checker.submit(operation, partial(self._checkers_line.confirm, operation))
             if check != "later":
@@ -168,8 +169,7 @@ class Communicator:
         elif check == "first":
             self.transport.control.confirm(operation)
         else:
-            return self.transport.checking_beside(self.transport.control.confirming(operation))
-        return nullcontext()
+            self.transport.check_beside(self.transport.control.confirming(operation))
 
     def _in_collective(self) -> bool:
         self.runtime.queue.drain()  # first, so that a queued job's collective is not taken for ours
@@ -182,14 +182,11 @@ class Communicator:
             detail += f" in group {self.group.group_name}"
         return Operation(name, detail, self.members, self._collectives, call_site())
 
-    @contextmanager
-    def _doing(self, operation: Operation) -> Iterator[None]:
+    def _span(self, operation: Operation) -> AbstractContextManager[None]:
+        if not probes.span_listeners:
+            return nullcontext()
         lanes: list[probes.Lane] = ["comm"] if self.runtime.queue.in_job else ["comm", "wait"]
-        with (
-            self.runtime.activity.doing(operation),
-            probes.span(str(operation), self.accelerator, *lanes),
-        ):
-            yield
+        return probes.span(str(operation), self.accelerator, *lanes)
 
     def _messages(self, tensors: Any, peers: Any, name: str, peer_name: str) -> list[Message]:
         if tensors is None and peers is None:

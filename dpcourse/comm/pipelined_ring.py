@@ -21,6 +21,7 @@ from dpcourse.comm.runtime.activity import Need
 from dpcourse.comm.runtime.transport import complete
 
 SEGMENT_BYTES = 2**22  # a larger one leaves the cache, and a smaller one costs more in Python
+SMALL_BYTES = 2**16
 
 
 def fastest_ring(comm: Communicator, members: Sequence[int] | None = None) -> Ring:
@@ -52,7 +53,34 @@ class PipelinedRing(Ring):
 
     def all_reduce(self, flat: Tensor, divisor: int = 1) -> None:
         chunks = flat.tensor_split(self.size)
-        self.all_gather(chunks, after=self._summing(chunks, chunks, divisor))
+        if self.size <= flat.numel() and flat.nbytes <= SMALL_BYTES:
+            self._all_reduce_small(chunks, divisor)
+        else:
+            self.all_gather(chunks, after=self._summing(chunks, chunks, divisor))
+
+    def _all_reduce_small(self, chunks: Sequence[Tensor], divisor: int) -> None:
+        """Python is most of the cost here, so there are no segments, and no generators."""
+        transport, group, timeout = self.comm.transport, self.comm.group, self.comm.runtime.timeout
+        to, source, tag = (
+            self.comm.members[self.next],
+            self.comm.members[self.previous],
+            transport.tag,
+        )
+        # Hop h sends chunk r-1-h and receives the one before. The first d-1 add, the rest keep.
+        route = [chunks[(self.rank - 1 - hop) % self.size] for hop in range(2 * self.size - 1)]
+        inboxes = [*map(torch.empty_like, route[1 : self.size]), *route[self.size :]]
+        with self.comm.runtime.activity.waiting((Need(source, "send"), Need(to, "receive"))):
+            arriving = [group.recv([inbox], self.previous, tag) for inbox in inboxes]
+            for hop, inbox in enumerate(inboxes):
+                leaving = group.send([route[hop]], self.next, tag)
+                transport.finish_check(arriving, leaving)
+                arriving[hop].wait(timeout)
+                if hop < self.size - 1:
+                    route[hop + 1].add_(inbox)
+                if hop == self.size - 2 and divisor != 1:
+                    route[hop + 1].div_(divisor)
+                leaving.wait(timeout)
+                transport.record({to: route[hop].nbytes}, {source: inbox.nbytes})
 
     def _summing(
         self, chunks: Sequence[Tensor], sums: Sequence[Tensor], divisor: int

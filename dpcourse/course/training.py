@@ -129,7 +129,7 @@ class Trainer:
         self.model.train()
         state = [value for entry in self.optimizer.state.values() for value in entry.values()]
         weights = [entry.master for entry in ModelState(self.model).parameters.values()]
-        tensors = [*next_losses, *state, *weights]
+        tensors = [*next_losses, *state, *weights, *self.model.buffers()]
         if not all(from_each_rank(all(t.isfinite().all() for t in tensors), "checking the model")):
             raise self._divergence()
 

@@ -50,6 +50,7 @@ def test_more_ranks_than_gpus_is_refused_unless_they_may_share(monkeypatch):
     assert os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] == "250"
 
 
+@pytest.mark.slow
 def test_where_nccl_refuses_to_share_a_run_falls_back_to_the_cpu_and_says_so(monkeypatch, capsys):
     monkeypatch.setenv("DPCOURSE_SHARE_GPU", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that the ranks really fail

@@ -58,6 +58,7 @@ def test_from_one_process_to_ranks_with_weights_laid_out_otherwise(tmp_path, opt
     assert_same(dp.run(resume, world_size=4, device="cpu")[3], expected)
 
 
+@pytest.mark.slow
 def test_dropout_and_masters_go_on_bit_for_bit(tmp_path, device, ranks):
     mixed = {"dtype": torch.float32, "compute_dtype": torch.bfloat16}
     layouts = LAYOUTS + [{"stage": stage, **mixed} for stage in (0, 1, 3)]

@@ -16,6 +16,7 @@ def test_a_healthy_machine_passes_every_check(dpcourse, device, ranks, monkeypat
         assert fact in result.output
 
 
+@pytest.mark.slow
 def test_faults_are_shown_and_the_other_checks_still_run(dpcourse, monkeypatch):
     def raises():
         if dp.rank() == 1:

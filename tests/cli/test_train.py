@@ -30,6 +30,7 @@ def test_the_default_model_learns_at_stage_3(dpcourse):
         assert part in result.output
 
 
+@pytest.mark.slow
 def test_a_resumed_run_remembers_its_options_on_other_ranks(dpcourse, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "[my] text.txt").write_text("Строка по-русски.\r\n" * 9, encoding="utf-16")

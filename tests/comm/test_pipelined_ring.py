@@ -19,10 +19,12 @@ def outcome(ring, length):
     return whole.tolist(), shard.tolist(), flat.tolist(), traffic.sent_to, traffic.hops
 
 
+@pytest.mark.parametrize("small", [0, 2**16])
 @pytest.mark.parametrize("size", [2, 3, 5])
-def test_it_gives_the_plain_rings_bits_bytes_and_hops(size):
+def test_it_gives_the_plain_rings_bits_bytes_and_hops(size, small):
     def work():
         pipelined_ring.SEGMENT_BYTES, comm = 8, dp.communicator()
+        pipelined_ring.SMALL_BYTES = small
         for length in (0, 1, size, 4 * size + 1, 11 * size - 1):
             assert outcome(PipelinedRing(comm), length) == outcome(Ring(comm), length)
 

@@ -56,6 +56,7 @@ def test_any_tensor_matches_one_process(device, ranks, wanted):
 @pytest.mark.parametrize("size", [2, 3, 5])
 def test_hops_cut_into_segments_keep_the_sum_bytes_and_hops(size):
     def work():
+        pipelined_ring.SMALL_BYTES = 0
         pipelined_ring.SEGMENT_BYTES = 8  # so that neighbours' chunks differ in their counts too
         for length in range(11 * size):
             tensor = tensor_of(dp.rank(), (length,), torch.float32)

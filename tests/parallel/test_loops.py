@@ -397,7 +397,7 @@ def compiled(job):
 
 
 @pytest.mark.filterwarnings("ignore:Full backward hook")
-@pytest.mark.parametrize("name", slow_but_for(["loading_after_wrapping"], RECIPES))
+@pytest.mark.parametrize("name", slow_but_for(["closures_and_step_hooks"], RECIPES))
 def test_loop_trains_as_in_one_process(name, device, ranks):
     recipe = RECIPES[name]
     if device == "simulated":

@@ -31,7 +31,7 @@ LOOPS = {
 
 
 @pytest.mark.not_simulated
-@pytest.mark.parametrize("loop", slow_but_for(["both"], LOOPS))
+@pytest.mark.parametrize("loop", slow_but_for(["no_sync"], LOOPS))
 @pytest.mark.parametrize("size", slow_but_for([3], [1, 2, 3, 4]))
 def test_every_stage_matches_one_process(size, loop, device, ranks):
     Recipe(loop=LOOPS[loop]).check(ranks(size, exactly=True), device)
@@ -74,6 +74,7 @@ def test_hybrid_sharding(size, shard_size, collectives, device, ranks):
     Recipe(loop=loop, optimizers=(sgd,), options=options).check(ranks(size, exactly=True), device)
 
 
+@pytest.mark.slow
 def test_headers_can_be_switched_off(monkeypatch):
     monkeypatch.setenv("DPCOURSE_CHECKS", "0")
     Recipe(loop=LOOPS["both"], optimizers=(sgd,)).check()

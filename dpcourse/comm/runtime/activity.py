@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -13,8 +11,7 @@ from dpcourse.callsite import CallSite
 from dpcourse.errors import PeerLost, Unsupported
 
 
-@dataclass(frozen=True)
-class Operation:
+class Operation(NamedTuple):
     """A collective or a bare exchange. All ranks here are ranks of the whole world."""
 
     name: str
@@ -58,31 +55,46 @@ class Activity:
         """For a second thread that takes turns with this one on the same control line."""
         return Activity(headers_sent=self.headers_sent, headers_asked=self.headers_asked)
 
-    @contextmanager
-    def doing(self, operation: Operation) -> Iterator[None]:
-        self.operation, self.needs, self.failure = operation, (), None
-        try:
-            yield
-        except BaseException as error:
-            self.failure = error
-            raise
-        self.operation = None
+    def doing(self, operation: Operation) -> _Doing:
+        return _Doing(self, operation)
 
-    @contextmanager
-    def waiting(self, needs: tuple[Need, ...]) -> Iterator[None]:
+    def waiting(self, needs: tuple[Need, ...]) -> _Waiting:
         """Wrap the backend's calls, so that its errors name the operation and the user's line."""
-        started, enclosing = time.monotonic(), self.needs
-        self.needs = needs
-        try:
-            yield
-        except (Unsupported, PeerLost):
-            raise
-        except RuntimeError as error:
-            peers = ", ".join(map(str, sorted({need.peer for need in needs})))
-            site = self.operation and self.operation.site
+        return _Waiting(self, needs)
+
+
+# Classes, because generators as contexts would show in the time of a small collective.
+
+
+class _Doing:
+    def __init__(self, activity: Activity, operation: Operation) -> None:
+        self._activity, self._operation = activity, operation
+
+    def __enter__(self) -> None:
+        activity = self._activity
+        activity.operation, activity.needs, activity.failure = self._operation, (), None
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._activity.failure = error
+        if error is None:
+            self._activity.operation = None
+
+
+class _Waiting:
+    def __init__(self, activity: Activity, needs: tuple[Need, ...]) -> None:
+        self._activity, self._needs, self._enclosing = activity, needs, activity.needs
+
+    def __enter__(self) -> None:
+        self._activity.needs, self._started = self._needs, time.monotonic()
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None:
+            self._activity.needs = self._enclosing
+        elif isinstance(error, RuntimeError) and not isinstance(error, Unsupported | PeerLost):
+            operation = self._activity.operation
+            peers = ", ".join(map(str, sorted({need.peer for need in self._needs})))
             cause = "timed out" if "timed out" in str(error).lower() else "failed"
             raise PeerLost(
-                f"{self.operation} at {site or 'an unknown line'} {cause} after "
-                f"{time.monotonic() - started:.1f} s of waiting for rank {peers}"
+                f"{operation} at {(operation and operation.site) or 'an unknown line'} {cause} "
+                f"after {time.monotonic() - self._started:.1f} s of waiting for rank {peers}"
             ) from error
-        self.needs = enclosing

@@ -13,7 +13,8 @@ import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from functools import cache
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from dpcourse.comm.runtime.advice import advice_for
 from dpcourse.errors import OutOfStep
 
 _HEADER = struct.Struct("<I?id111s")
+_SIDES: tuple[Literal["send", "receive"], ...] = ("send", "receive")
 
 N = TypeVar("N", int, float)
 
@@ -60,6 +62,7 @@ class ControlLine:
     def __init__(self, members: Sequence[int], timeout: timedelta, activity: Activity) -> None:
         self._index = {rank: index for index, rank in enumerate(members)}
         self._timeout = timeout
+        self._unnumbered = {(peer, to): (Need(peer, to),) for peer in members for to in _SIDES}
         self._activity = activity
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         # A store can outlive its process group, so each opening takes fresh keys.
@@ -88,7 +91,8 @@ class ControlLine:
 
     def expect(self, expected: Header, peer: int) -> Header:
         """Read what `peer` announces, and raise unless it is `expected`."""
-        announced, _ = self._headers(self._receive(2 * _HEADER.size, peer))
+        self.wait(incoming := self._receive(2 * _HEADER.size, peer))
+        announced = Header.unpack(incoming.data)
         if announced.digest != expected.digest:
             verb = "is in" if announced.collective else "sends"
             raise self._out_of_step(
@@ -106,18 +110,23 @@ class ControlLine:
     def confirming(self, operation: Operation) -> Iterator[int]:
         """`confirm` in parts. It yields the header's digest each time before it would wait."""
         own = low = high = self.header(str(operation), operation.members, operation.number)
+        message = own.pack() * 2
         for ahead, behind in _rounds(operation.members, self._rank):
-            incoming = self._receive(2 * _HEADER.size, behind)
-            outgoing = self._send(low.pack() + high.pack(), ahead)
+            incoming, outgoing = self._receive(len(message), behind), self._send(message, ahead)
             yield own.digest
-            their_low, their_high = self._headers(incoming, outgoing)
-            if not their_low.collective:
-                raise self._out_of_step(
-                    Disagreement(behind, True),
-                    f"sends {their_low.text}, but rank {own.rank} is in {own.text}",
-                )
-            self.wait(outgoing)
-            low, high = min(low, their_low), max(high, their_high)
+            with self._activity.waiting((incoming.need, outgoing.need)):
+                incoming.work.wait(self._timeout)
+                if not _only_has(incoming.data, own.digest):
+                    their_low, their_high = _unpack_pair(incoming.data)
+                    if not their_low.collective:
+                        raise self._out_of_step(
+                            Disagreement(behind, True),
+                            f"sends {their_low.text}, but rank {own.rank} is in {own.text}",
+                        )
+                    low, high = min(low, their_low), max(high, their_high)
+                    message = low.pack() + high.pack()
+                self._activity.needs = (outgoing.need,)
+                outgoing.work.wait(self._timeout)
         if low.digest != high.digest:
             other = high if own.digest == low.digest else low
             raise self._out_of_step(
@@ -126,7 +135,7 @@ class ControlLine:
                 + advice_for(own.text, other.text),
             )
 
-    def maximum(self, values: array[N], members: Sequence[int]) -> list[N]:
+    def maximum(self, values: array[N], members: tuple[int, ...]) -> list[N]:
         """The elementwise maximum of a few numbers, once their count has been confirmed."""
         for ahead, behind in _rounds(members, self._rank) if values else ():
             incoming = self._receive(len(values) * values.itemsize, behind)
@@ -144,35 +153,39 @@ class ControlLine:
         self._activity.disagreement = disagreement
         return OutOfStep(f"rank {disagreement.peer} {difference}")
 
-    def _headers(self, incoming: Posted, *also_pending: Posted) -> tuple[Header, Header]:
-        with self._activity.waiting(tuple(m.need for m in (incoming, *also_pending))):
-            incoming.work.wait(self._timeout)
-        return Header.unpack(incoming.data), Header.unpack(incoming.data, _HEADER.size)
-
     def _send(self, message: bytes, peer: int) -> Posted:
         self._activity.headers_sent[peer] += 1
         need, data = Need(peer, "receive", self._activity.headers_sent[peer]), bytearray(message)
         if probes.transfer_listeners:
             probes.record(probes.Transfer("control", {peer: len(data)}, {}, 0, "control"))
-        with self._activity.waiting((Need(peer, "receive"),)):
+        with self._activity.waiting(self._unnumbered[peer, "receive"]):
             work = self._gloo.send([_as_tensor(data)], self._index[peer], 0)
         return Posted(work, need, data)
 
     def _receive(self, size: int, peer: int) -> Posted:
         self._activity.headers_asked[peer] += 1
         need, data = Need(peer, "send", self._activity.headers_asked[peer]), bytearray(size)
-        with self._activity.waiting((Need(peer, "send"),)):
+        with self._activity.waiting(self._unnumbered[peer, "send"]):
             work = self._gloo.recv([_as_tensor(data)], self._index[peer], 0)
         return Posted(work, need, data)
+
+
+def _only_has(pair: bytearray, digest: int) -> bool:
+    return pair[:4] == pair[_HEADER.size : _HEADER.size + 4] == digest.to_bytes(4, "little")
+
+
+def _unpack_pair(pair: bytearray) -> tuple[Header, Header]:
+    return Header.unpack(pair), Header.unpack(pair, _HEADER.size)
 
 
 def _as_tensor(data: bytearray) -> torch.Tensor:
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
-def _rounds(members: Sequence[int], rank: int) -> Iterator[tuple[int, int]]:
+@cache
+def _rounds(members: tuple[int, ...], rank: int) -> list[tuple[int, int]]:
     """Peers at distances 1, 2, 4, …: after these rounds every rank has heard from all, in part
     at second hand. Some news arrives twice, which a minimum or a maximum does not mind."""
     own, size = members.index(rank), len(members)
-    for round_ in range((size - 1).bit_length()):
-        yield members[(own + 2**round_) % size], members[(own - 2**round_) % size]
+    distances = [2**round_ for round_ in range((size - 1).bit_length())]
+    return [(members[(own + far) % size], members[(own - far) % size]) for far in distances]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -29,13 +28,15 @@ class Message(NamedTuple):
 
 
 class Transport:
+    tag: int  # the next one is ours too
+    _check: Iterator[int]
+
     def __init__(self, group: dist.ProcessGroup, runtime: Runtime) -> None:
         self.group, self.members = group, tuple(dist.get_process_group_ranks(group))
         self.control = runtime.control_line(self.members)
         self._runtime, self._own = runtime, dist.get_rank()
         self._has_streams = runtime.accelerator.has_streams
-        self.tag = 0 if self._has_streams else _OUR_TAGS  # the next one is ours too
-        self._check: Iterator[int] = iter(())
+        self.end_collective()
         self._abandoned: list[object] = []
 
     @property
@@ -43,18 +44,15 @@ class Transport:
         """NCCL cuts a hop into segments by itself, and an emulated link paces whole hops."""
         return not self._has_streams and self._runtime.link is None
 
-    @contextmanager
-    def checking_beside(self, check: Iterator[int]) -> Iterator[None]:
-        """Let the headers travel with the first hop, and not ahead of it.
+    def check_beside(self, check: Iterator[int]) -> None:
+        """Let the headers travel with the first hop, and not ahead of it, until `finish_check`.
 
         Payload is tagged with the header's digest, so gloo delivers none between ranks that differ.
         """
         self._check, self.tag = check, _OUR_TAGS | next(check, 0) % _OUR_TAGS & ~1
-        try:
-            yield
-            self.finish_check()
-        finally:
-            self._check, self.tag = iter(()), _OUR_TAGS
+
+    def end_collective(self) -> None:
+        self._check, self.tag = iter(()), 0 if self._has_streams else _OUR_TAGS
 
     def finish_check(self, *posted: object) -> None:
         """Call it before any wait for payload, which might never come."""
