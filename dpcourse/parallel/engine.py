@@ -1,7 +1,7 @@
 """A training step's lifecycle. The engine's methods are its phases, in order.
 
-DDP and stages 1 and 2 take the four from `before_backward` to `before_step`, less `before_node`.
-Stage 3 adds forward, and `before_node`, in which units are unsharded and resharded.
+Every stage goes from `before_backward` to `before_step`. Only stage 3 has the two phases of forward
+and `before_node`, in which units are unsharded and resharded.
 """
 
 from __future__ import annotations

@@ -171,6 +171,12 @@ def plain_state_dict(stage):
     job.model.state_dict()
 
 
+@refused("is in dp.full_state_dict")
+def full_state_dict_on_one_rank(stage):
+    job = wrapped(stage)
+    dp.full_state_dict(job.model) if dp.rank() == 0 else job.step()
+
+
 @refused("dp.gathered", stages=(3,))
 def penalty_outside_forward(stage):
     wrapped(stage).model.last.weight.square()

@@ -1,5 +1,6 @@
 """Whatever a loop does to weights and gradients between steps, it gets what one process gets."""
 
+import copy
 import random
 from functools import partial
 
@@ -57,6 +58,7 @@ ON_A_GRADIENT = [
     lambda p: p.grad.div_(p.grad.abs().max() + 1),
     lambda p: p.grad.copy_(like(p)),
     keep_clear_and_restore,
+    lambda p: p.grad.add_(copy.deepcopy(p.grad).mul_(0.5)),
 ]
 
 

@@ -129,6 +129,9 @@ class ShardedGrad(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         raise self.refusal("numpy")
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()  # torch's would copy our attributes, and so stand for the same values
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise self.refusal("pickle")
 

@@ -26,6 +26,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     Weights are the masters, at full precision. Buffers are rank 0's.
     """
     mesh = wrapped.require(model).engine.mesh
+    mesh.comm.agree([], "dp.full_state_dict")  # a collective even where there is nothing to gather
     state = _torch.uncompiled(model).state_dict(keep_vars=True)
     copies: dict[Tensor, Tensor] = {}
     for bucket in _buckets_of(model):
