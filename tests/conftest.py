@@ -20,11 +20,11 @@ def device(request):
 
 
 def pytest_collection_modifyitems(items):
-    def repeats_a_simulation(item):
+    def is_left_out(item):
         device = getattr(item, "callspec", None) and item.callspec.params.get("device")
         return device == "simulated" and item.get_closest_marker("not_simulated")
 
-    items[:] = [item for item in items if not repeats_a_simulation(item)]
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture

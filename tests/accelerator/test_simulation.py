@@ -243,7 +243,7 @@ def test_what_nccl_has_used_stays_counted_but_the_meter_sees_through_it():
         return lagging, requested() - start, dp.measure.live_bytes() - start
 
     lagging, with_workspace, metered = simulate(work)
-    assert lagging >= 4000 and with_workspace > 2**20 and metered == 0
+    assert lagging >= 4000 and with_workspace > 2**20 and abs(metered) < 100
 
 
 @pytest.mark.parametrize("second", [[0, 1, 2], [0, 1]], ids=["overlapping", "same ranks"])

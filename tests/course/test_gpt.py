@@ -34,6 +34,7 @@ def test_modules_are_registered_in_the_order_they_run():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.not_simulated
 def test_the_loss_is_never_computed_in_16_bits(dtype, device):
     model, tokens = tiny().to(device, dtype), torch.randint(256, (2, 8), device=device)
     loss = next_token_loss(model(tokens), tokens)

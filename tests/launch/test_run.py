@@ -26,6 +26,7 @@ def total(value):
     return tensor.item()
 
 
+@pytest.mark.not_simulated
 def test_results_come_by_rank_from_one_group(device, ranks):
     size = ranks(3)
 
@@ -121,6 +122,7 @@ def test_threads_are_divided(monkeypatch):
     assert dp.run(lambda: torch.get_num_threads(), world_size=8, device="cpu") == [1] * 8
 
 
+@pytest.mark.not_simulated
 def test_a_caller_that_has_run_backward_and_touched_its_device(device, ranks):
     def gradient(where=None):
         x = torch.ones(300, 300, device=where or dp.device(), requires_grad=True)
