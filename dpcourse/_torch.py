@@ -5,6 +5,7 @@ These are why torch's version has an upper bound.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
@@ -57,6 +58,12 @@ def other_views(tensor: Tensor) -> int:
     """How many other tensors share this one's memory."""
     users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
     return int(users) - 2  # the tensor, and the storage object of this call
+
+
+def are_held_elsewhere(tensors: list[Tensor]) -> bool:
+    """Whether anything but this list refers to one of them, from Python or from C++."""
+    in_list = next(map(sys.getrefcount, [object()]))
+    return max(map(sys.getrefcount, tensors)) > in_list or max(map(Tensor._use_count, tensors)) > 1
 
 
 def clear_cublas_workspaces() -> None:

@@ -29,7 +29,7 @@ from dpcourse.parallel.buffers import Buffers
 from dpcourse.parallel.checks import refusals, second_wrapper
 from dpcourse.parallel.checks.parameters import SameParameters
 from dpcourse.parallel.checks.replicas import Replicas
-from dpcourse.parallel.gradient_buffers import GradientBuffers
+from dpcourse.parallel.gradient_buffers import free_buffers_if_accumulating
 from dpcourse.parallel.loads import Loads
 from dpcourse.parallel.meta import Initializer
 from dpcourse.parallel.optimizers.attach import attach_all
@@ -182,8 +182,7 @@ def put_on_layers(parallel: Parallel, dtypes: Mapping[nn.Parameter, torch.dtype]
     Reentrant(engine, passes, unused)
     parallel.gradients = gradients = (ShardedGrads if settings.stage else Gradients)(engine, unused)
     passes.failed.append(gradients.backward_failed)
-    if settings.stage < 2:
-        GradientBuffers(engine)
+    engine.hooks.pre_backward.append(partial(free_buffers_if_accumulating, engine))
     parallel.buffers = Buffers(engine, model)
     if settings.broadcast_buffers:
         parallel.buffers.after_each_backward()

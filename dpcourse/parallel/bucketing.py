@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from dpcourse.core.bucket import Bucket, Named, make_buckets
 from dpcourse.core.zero3 import Unit, split_into_units
 from dpcourse.parallel import precision
+from dpcourse.parallel.gradient_buffers import ReusingBucket
 from dpcourse.parallel.meta import BucketInPlace
 from dpcourse.parallel.settings import Settings
 
@@ -84,10 +85,11 @@ def _cut(
         kinds[dtypes.get(param), param.dtype, param.requires_grad, optimizer].append((name, param))
         position[name] = len(position)
     buckets: list[Bucket] = []
+    kind = ReusingBucket if settings.stage < 2 else BucketInPlace
     for (compute_dtype, *_), members in kinds.items():
         for cut in make_buckets(members, bucket_mb):
             slots = sorted(cut.slots, key=lambda slot: places.get(slot.param, (-1, 0)))
-            bucket = BucketInPlace([(slot.name, slot.param) for slot in slots], compute_dtype)
+            bucket = kind([(slot.name, slot.param) for slot in slots], compute_dtype)
             buckets.append(bucket)
             bucket.label = cut.label
             precision.set_dtypes(bucket, settings)

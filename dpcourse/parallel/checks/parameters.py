@@ -21,12 +21,23 @@ class SameParameters:
         self._model = model
         self._slots = {id(slot.param): slot for bucket in engine.buckets for slot in bucket.slots}
         self._params = [slot.param for slot in self._slots.values()]
+        self._has_seen_backward = False  # since the last step
         self._remember()
-        engine.hooks.pre_backward.extend([_refuse_create_graph, self.check])
+        engine.hooks.pre_backward.extend([_refuse_create_graph, self._before_backward])
         engine.hooks.pre_flatten.append(_refuse_sparse_gradients)
 
+    def before_step(self) -> None:
+        """A cast removes our hooks, and then no backward is seen."""
+        has_seen_backward, self._has_seen_backward = self._has_seen_backward, False
+        if not has_seen_backward:
+            self.check()
+
+    def _before_backward(self) -> None:
+        self.check()
+        self._has_seen_backward = True
+
     def check(self) -> None:
-        """It runs twice a step, so it looks closely only if something has changed."""
+        """It runs in every step, so it looks closely only if something has changed."""
         if self._glance() == self._seen:
             return
         for name, param in self._model.named_parameters():

@@ -50,7 +50,7 @@ def compare_ranks(optimizer: Optimizer, models: Sequence[Parallel]) -> None:
     """A step's one wait for its peers, and so also where all earlier headers are confirmed."""
     comparisons: list[Comparison] = [_SameSettings(optimizer)]
     for model in models:
-        model.same_parameters.check()
+        model.same_parameters.before_step()
         comparisons += [model.loads, SameEdits(model.engine), model.buffers, model.replicas]
     compare(comparisons, models[0].comm, "optimizer.step")
 
