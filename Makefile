@@ -18,6 +18,8 @@ PY := .venv/bin/python
 PYTEST := $(PY) -m pytest -n 2 --dist worksteal
 NBVAL := $(PYTEST) --dist loadscope --nbval-lax --nbval-current-env notebooks
 HOSTGPU := $(PY) -m tests.hostgpu
+# The tests start hundreds of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 TORCH_RANGE := $(shell grep -o 'torch>=[^"]*' pyproject.toml)
 
 .PHONY: lab test test-quick test-answers test-hostgpu test-gpu notebooks site lint setup chosen-torch

@@ -160,12 +160,13 @@ class Communicator:
         return tensor.detach()
 
     def _maximum(self, values: array[N], name: str) -> list[N]:
-        with self.collective(name, _count(values)):
-            self.transport.finish_check()
+        transport = self.transport
+        with self.collective(name, _count(values), check="beside"):
             if not self.runtime.checks:  # or the header has just done both
                 self.runtime.checker.catch_up()
                 self.accelerator.waits_for_peers(name)
-            return self.transport.control.maximum(values, self.members)
+            tag = transport.tag if self.runtime.checks else 0
+            return transport.control.maximum(values, self.members, tag, transport.finish_check)
 
     def _in_collective(self) -> bool:
         self.runtime.queue.drain()  # first, so that a queued job's collective is not taken for ours

@@ -39,7 +39,9 @@ class Server:
         self.settings = _start_settings(spec)
         self._socket, theirs = socket_pair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        statement = f"import {__name__} as s; s.serve({theirs.fileno()}, preload={spec.fork})"
+        # Collecting garbage while torch is imported would make that take a quarter longer.
+        serving = f"s.serve({theirs.fileno()}, preload={spec.fork})"
+        statement = f"import gc; gc.disable(); import {__name__} as s; {serving}"
         with theirs:
             self._process = subprocess.Popen(
                 python_command(sys.executable, spec.path, statement),
@@ -123,8 +125,8 @@ def serve(descriptor: int, *, preload: bool) -> None:
     if preload:
         for module in PRELOADED:
             importlib.import_module(module)
-    gc.collect()
     gc.freeze()  # or each rank's first collection would touch, and so copy, all of these pages
+    gc.enable()
     os.chdir("/")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
     requests = socket.socket(fileno=descriptor)

@@ -12,7 +12,7 @@ import struct
 import time
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
 from typing import Literal, NamedTuple, TypeVar
@@ -28,7 +28,8 @@ from dpcourse.comm.runtime.advice import advice_for
 from dpcourse.errors import OutOfStep
 
 _HEADER = struct.Struct("<I?id111s")
-_SIDES: tuple[Literal["send", "receive"], ...] = ("send", "receive")
+_Side = Literal["send", "receive"]
+_SIDES: tuple[_Side, ...] = ("send", "receive")
 
 N = TypeVar("N", int, float)
 
@@ -141,11 +142,22 @@ class ControlLine:
                 + advice_for(own.text, other.text),
             )
 
-    def maximum(self, values: array[N], members: tuple[int, ...]) -> list[N]:
-        """The elementwise maximum of a few numbers, once their count has been confirmed."""
+    def maximum(
+        self,
+        values: array[N],
+        members: tuple[int, ...],
+        tag: int = 0,
+        finish_check: Callable[[Posted, Posted], object] = lambda *_: None,
+    ) -> list[N]:
+        """The elementwise maximum of a few numbers, whose count a header confirms.
+
+        With a `tag` they travel beside that header, as payload does, and save a round trip.
+        """
         for ahead, behind in _rounds(members, self._rank) if values else ():
-            incoming = self._receive(len(values) * values.itemsize, behind)
-            self.wait(self._send(values.tobytes(), ahead), incoming)
+            incoming = self._receive(len(values) * values.itemsize, behind, tag)
+            outgoing = self._send(values.tobytes(), ahead, tag)
+            finish_check(incoming, outgoing)
+            self.wait(outgoing, incoming)
             theirs: array[N] = array(values.typecode, incoming.data)
             values = array(values.typecode, np.maximum(values, theirs).tobytes())
         return values.tolist()
@@ -160,20 +172,23 @@ class ControlLine:
         self._activity.disagreement = disagreement
         return OutOfStep(f"rank {disagreement.peer} {difference}")
 
-    def _send(self, message: bytes, peer: int) -> Posted:
-        self._activity.headers_sent[peer] += 1
-        need, data = Need(peer, "receive", self._activity.headers_sent[peer]), bytearray(message)
+    def _send(self, message: bytes, peer: int, tag: int = 0) -> Posted:
         if probes.transfer_listeners:
-            probes.record(probes.Transfer("control", {peer: len(data)}, {}, 0, "control"))
-        self._activity.needs = self._unnumbered[peer, "receive"]
-        work = self._gloo.send([torch.frombuffer(data, dtype=torch.uint8)], self._index[peer], 0)
-        return Posted(work, need, data)
+            probes.record(probes.Transfer("control", {peer: len(message)}, {}, 0, "control"))
+        return self._post(bytearray(message), peer, tag, "receive")
 
-    def _receive(self, size: int, peer: int) -> Posted:
-        self._activity.headers_asked[peer] += 1
-        need, data = Need(peer, "send", self._activity.headers_asked[peer]), bytearray(size)
-        self._activity.needs = self._unnumbered[peer, "send"]
-        work = self._gloo.recv([torch.frombuffer(data, dtype=torch.uint8)], self._index[peer], 0)
+    def _receive(self, size: int, peer: int, tag: int = 0) -> Posted:
+        return self._post(bytearray(size), peer, tag, "send")
+
+    def _post(self, data: bytearray, peer: int, tag: int, peer_must: _Side) -> Posted:
+        activity, is_send = self._activity, peer_must == "receive"
+        (need,) = activity.needs = self._unnumbered[peer, peer_must]
+        if not tag:  # only these are matched by their order, and so can prove a deadlock
+            counts = activity.headers_sent if is_send else activity.headers_asked
+            counts[peer] += 1
+            need = Need(peer, peer_must, counts[peer])
+        start = self._gloo.send if is_send else self._gloo.recv
+        work = start([torch.frombuffer(data, dtype=torch.uint8)], self._index[peer], tag)
         return Posted(work, need, data)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from dpcourse.course.gpt import GPT, Block, next_token_loss
 from dpcourse.parallel.api import parallelize
 
 CONTEXT = 64
+_SHARD_ELEMENTS = 2**19  # few enough for the cache, as in a bucket
 PYTORCH_NAMES = ("DDP", "ZeroRedundancyOptimizer", "FSDP2, no reshard", "FSDP2")
 
 Step = Callable[[], object]
@@ -48,14 +49,6 @@ class Workload:
         with torch.device("meta"):
             return sum(param.numel() for param in self.model().parameters())
 
-    def groups(self, tensors: Mapping[nn.Parameter, Tensor]) -> list[dict[str, Any]]:
-        """For an optimizer of `tensors`, each of which stands for its parameter."""
-        decayed = [each for param, each in tensors.items() if param.dim() > 1 or not self.clips]
-        others = [each for param, each in tensors.items() if param.dim() < 2]
-        if not self.clips:
-            return [{"params": decayed}]
-        return [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
-
     def step(self, contender: str, stage: int) -> Step:
         """Build the model on this rank, and return what trains it for one step."""
         torch.manual_seed(0)
@@ -72,7 +65,12 @@ def contenders_at(stage: int, deepspeed: bool) -> list[str]:
 
 
 def _groups(model: nn.Module, workload: Workload) -> list[dict[str, Any]]:
-    return workload.groups({param: param for param in model.parameters()})
+    if not workload.clips:
+        return [{"params": list(model.parameters())}]
+    return [
+        {"params": [param for param in model.parameters() if param.dim() > 1]},
+        {"params": [param for param in model.parameters() if param.dim() < 2], "weight_decay": 0.0},
+    ]
 
 
 def _ordinary_loop(model: nn.Module, optimizer: Optimizer, workload: Workload) -> Wrapped:
@@ -113,23 +111,28 @@ def _pytorch(model: GPT, stage: int, workload: Workload) -> Wrapped:
 
 
 def _no_communication(model: GPT, stage: int, workload: Workload) -> Wrapped:
-    """The plain model, updating as many elements as a rank of this stage does, in few tensors."""
+    """The plain model, updating as many elements as a rank of this stage does.
+
+    From stage 1 on they are flat tensors of their own, as cheap to update as a shard can be.
+    """
     if stage == 0:
         return _ordinary_loop(model, AdamW(_groups(model, workload)), workload)
-    shards, left = {}, sum(param.numel() for param in model.parameters()) // world_size()
-    for param in model.parameters():
-        shards[param] = param.data.view(-1)[:left]
-        left -= len(shards[param])
+    params = list(model.parameters())
+    share = sum(param.numel() for param in params) // world_size()
+    shards = [each.clone() for each in torch.randn(share, device=device()).split(_SHARD_ELEMENTS)]
+    for shard in shards:
+        shard.grad = torch.randn_like(shard)
+    optimizer = AdamW(shards)
 
-    def take_gradients(*_: object) -> None:
-        for param, shard in shards.items():
-            if param.grad is not None and shard.numel():
-                shard.grad = param.grad.view(-1)[: shard.numel()]
+    def learn(loss: Tensor) -> None:
+        loss.backward()
+        if workload.clips:
+            nn.utils.clip_grad_norm_(shards, 1.0)
+        optimizer.step()
+        for param in params:
             param.grad = None
 
-    optimizer = AdamW(workload.groups(shards))
-    optimizer.register_step_pre_hook(take_gradients)
-    return _ordinary_loop(model, optimizer, workload)
+    return model, learn
 
 
 CONTENDERS: dict[str, Callable[[GPT, int, Workload], Wrapped]] = {

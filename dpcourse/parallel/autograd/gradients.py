@@ -140,7 +140,7 @@ class Gradients:
         grads = map(_grad_of, bucket.params)
         addresses = self._addresses.get(bucket)
         same = list(map(is_, grads, shown))
-        if addresses and (now := _addresses(shown)) != addresses:  # as by `.grad.data = `
+        if addresses and any(same) and (now := _addresses(shown)) != addresses:  # `.grad.data = `
             same = [kept and a in (0, b) for kept, a, b in zip(same, now, addresses, strict=True)]
         return [] if all(same) else [index for index, kept in enumerate(same) if not kept]
 

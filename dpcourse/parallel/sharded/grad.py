@@ -139,14 +139,12 @@ class ShardedGrads(Gradients):
 
     def norms(self, slots: list[Slot], order: float = 2, dtype: Any = None) -> list[Tensor]:
         """Each one's norm, in one collective for all."""
-        shards = {bucket: self.buffer(bucket) for bucket in {slot.bucket for slot in slots}}
-        firsts = {b: self.engine.mesh.rank * len(s) for b, s in shards.items() if s is not None}
-        own = [
-            shard[max(slot.start - first, 0) : max(slot.stop - first, 0)]
-            for slot in slots
-            if (shard := shards[slot.bucket]) is not None
-            for first in [firsts[slot.bucket]]
-        ]
+        piece_of: dict[Slot, Tensor] = {}
+        for bucket in {slot.bucket for slot in slots}:
+            shard = self.buffer(bucket)
+            assert shard is not None
+            piece_of |= pieces.by_slot(bucket, shard)
+        own = [piece_of[slot] for slot in slots]
         label = "the gradients, whose norms need every rank"
         mesh = self.engine.mesh
         everyones = from_each_rank(norms_of(own, order, mesh.comm.device), mesh.shards, label)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from dpcourse.comm.mesh import Mesh
-from dpcourse.core.bucket import Slot
+from dpcourse.core.bucket import Bucket, Slot
 
 
 def mesh_of(slot: Slot) -> Mesh:
@@ -51,6 +51,16 @@ def piece(slot: Slot, shard: Tensor) -> Tensor:
         return view(slot, shard)
     first = mesh_of(slot).rank * len(shard)
     return shard[max(slot.start - first, 0) : max(slot.stop - first, 0)]
+
+
+def by_slot(bucket: Bucket, shard: Tensor) -> dict[Slot, Tensor]:
+    """Each one's `piece`, from stage 1 on. On many ranks most are empty, and cost nothing."""
+    first, length, empty = bucket.engine.mesh.rank * len(shard), len(shard), shard[:0]
+    return dict.fromkeys(bucket.slots, empty) | {
+        slot: shard[max(slot.start - first, 0) : slot.stop - first]
+        for slot in bucket.slots
+        if first < slot.stop and slot.start < first + length
+    }
 
 
 def piece_of(slot: Slot, whole: Tensor) -> Tensor:

@@ -21,10 +21,13 @@ def norms_of(pieces: Sequence[Tensor], order: float, device: torch.device) -> Te
     """Each one's, in float64. An empty piece's is zero."""
     if not order > 0:
         raise ValueError(f"the order of a norm must be positive, not {order!r}")
-    zero = torch.zeros(1, device=device)
-    tensors = [piece if piece.numel() else zero for piece in pieces] or [zero]
-    wide = torch.float64 if torch.float64 in {each.dtype for each in tensors} else torch.float32
-    return torch.stack(torch._foreach_norm(tensors, order, dtype=wide)).double()
+    filled = [piece for piece in pieces if piece.numel()]
+    wide = torch.float64 if torch.float64 in {each.dtype for each in filled} else torch.float32
+    zero = torch.zeros((), dtype=wide, device=device)
+    norms = iter(torch._foreach_norm(filled, order, dtype=wide) if filled else ())
+    return torch.stack(
+        [next(norms) if each.numel() else zero for each in pieces] or [zero]
+    ).double()
 
 
 def sharded_norm(pieces: Sequence[Tensor], order: float, shards: Collectives, label: str) -> Tensor:
