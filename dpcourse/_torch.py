@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial, wraps
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store, TCPStore
+from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.distributed.device_mesh import DeviceMesh
@@ -63,7 +64,8 @@ def other_views(tensor: Tensor) -> int:
 def are_held_elsewhere(tensors: list[Tensor]) -> bool:
     """Whether anything but this list refers to one of them, from Python or from C++."""
     in_list = next(map(sys.getrefcount, [object()]))
-    return max(map(sys.getrefcount, tensors)) > in_list or max(map(Tensor._use_count, tensors)) > 1
+    in_python, in_cpp = map(sys.getrefcount, tensors), map(methodcaller("_use_count"), tensors)
+    return bool(max(in_python) > in_list or max(in_cpp) > 1)
 
 
 def clear_cublas_workspaces() -> None:
@@ -186,6 +188,11 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def compile_only_what_it_calls(function: Callable[..., Any]) -> None:
     """Where compiled code starts at `function`, start inside it. This is no break in a graph."""
     _set_compile_strategy(function, "DEFAULT")
+
+
+def outside_graphs(function: F) -> F:
+    """`torch.compiler.disable`, which imports the compiler at the first call and not at once."""
+    return _disable_dynamo(function)  # type: ignore[return-value]
 
 
 def never_compiled(function: F) -> F:

@@ -69,8 +69,8 @@ def test_the_architecture_page_lists_every_patch_of_torch():
 
 
 @pytest.mark.slow
-def test_importing_the_package_loads_no_notebook_libraries():
-    heavy = "{'matplotlib', 'IPython', 'ipywidgets', 'jupyterlab'}"
+def test_importing_the_package_loads_no_notebook_library_and_no_compiler():
+    heavy = "{'matplotlib', 'IPython', 'ipywidgets', 'jupyterlab', 'torch._dynamo'}"
     script = f"import sys; from dpcourse import *; sys.exit(bool({heavy} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", script], check=True)
 

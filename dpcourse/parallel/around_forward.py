@@ -31,25 +31,27 @@ def around_forward(
 
     Neither is called while there is anything in `enclosing`.
     """
-    forward = getattr(module, method)
+    forward, uncompiled = getattr(module, method), _uncompiled_caller()
 
     @functools.wraps(forward)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         if len(enclosing) > 0:  # torch 2.11 cannot trace `bool`
             return forward(*args, **kwargs)
-        leave, output = _uncompiled(enter, (args, kwargs)), None
+        leave, output = uncompiled(enter, (args, kwargs)), None
         try:
             output = forward(*args, **kwargs)
         finally:
-            _uncompiled(leave, output)
+            uncompiled(leave, output)
         return output
 
     _torch.compile_only_what_it_calls(wrapped)
     setattr(module, method, wrapped)
 
 
-def _uncompiled(function: Callable[[Any], Any], argument: Any) -> Any:
-    return function(argument)
-
-
-_uncompiled = torch.compiler.disable(_uncompiled, reason=_WHY)
+@functools.cache
+def _uncompiled_caller() -> Callable[[Callable[[Any], Any], Any], Any]:
+    """Made when first needed, since it imports the compiler, which takes seconds."""
+    caller: Callable[..., Any] = torch.compiler.disable(
+        lambda function, argument: function(argument), reason=_WHY
+    )
+    return caller

@@ -131,6 +131,6 @@ class _BeforeForward:
             return _torch.tree_map_only(Tensor, lambda each: each.to(parallel.comm.device), inputs)
         return None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_torch.outside_graphs
     def _broadcast_buffers(self) -> None:
         self._parallel.buffers.broadcast()

@@ -12,7 +12,6 @@ from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 from torch import nn
 
 from dpcourse import _torch
@@ -89,7 +88,7 @@ class ArrivingParameter(nn.Parameter):
     """What a parameter's class is from the step until its first use, which waits for its values."""
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_torch.outside_graphs
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not needs_no_values(func):
             for leaf in _torch.tree_leaves((args, kwargs)):
