@@ -52,6 +52,17 @@ def test_exchange_in_each_of_its_forms(device, ranks):
         assert agreed == [size - 1, 0, 7]
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_agreements_of_different_lengths_are_named_and_do_not_spoil_the_next(size):
+    def work():
+        comm = dp.communicator()
+        with pytest.raises(RuntimeError, match="on 900 values"):
+            comm.agree([7] * (900 if comm.rank else 2))
+        return comm.agree([comm.rank, -comm.rank])
+
+    assert dp.run(work, world_size=size, device="cpu") == [[size - 1, 0]] * size
+
+
 def test_one_tensor_can_be_sent_and_overwritten_in_the_same_hop(device, ranks):
     def shift():
         comm, tensor = dp.communicator(), filled(dp.rank(), 4_000_000)  # more than a socket holds

@@ -285,16 +285,28 @@ def test_a_model_that_was_not_wrapped_runs_none_of_our_code_but_to_start_backwar
 
 
 def test_a_gradients_buffer_is_used_again_unless_the_user_has_kept_a_part_of_it():
+    def repointed(weight):
+        old, weight.grad.data = weight.grad.data, weight.grad.clone()
+        return old
+
+    def in_a_graph(weight):
+        product = torch.ones_like(weight, requires_grad=True) * weight.grad
+        return lambda: product.grad_fn._saved_other
+
     def work():
         trainer = Trainer(0)
         weight, places = trainer.model[0].up.weight, []
         for _ in range(2):
             trainer.step()
-            places.append(weakref.ref(weight.grad.untyped_storage()))
+            places.append(weakref.ref(weight.grad))
         assert places[0]() is places[1]() is not None
-        kept, values = weight.grad[0], weight.grad[0].clone()
-        trainer.step()
-        assert torch.equal(kept, values) and not torch.equal(weight.grad[0], values)
+        for keep in (lambda w: w.grad, lambda w: w.grad[0], repointed, in_a_graph):
+            values, kept = weight.grad.clone(), keep(weight)
+            trainer.step()
+            now = kept() if callable(kept) else kept
+            assert torch.equal(torch.atleast_2d(now)[0], values[0])
+            assert not torch.equal(weight.grad[0], values[0])
+            del kept, now
 
     dp.run(work, world_size=2, device="cpu")
 

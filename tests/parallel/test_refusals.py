@@ -70,6 +70,14 @@ def replacing_a_parameter(stage):
     job.train()
 
 
+@refused("was cast", stages=(0, 1, 2))
+def casting_between_backward_and_the_step(stage):
+    job = wrapped(stage)
+    job.backward(job.loss)
+    job.model.float()
+    job.step()
+
+
 @refused("first.weight was cast")
 def casting_after_wrapping(stage):
     job = wrapped(stage)

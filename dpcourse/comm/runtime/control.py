@@ -28,8 +28,7 @@ from dpcourse.comm.runtime.advice import advice_for
 from dpcourse.errors import OutOfStep
 
 _HEADER = struct.Struct("<I?id111s")
-_Side = Literal["send", "receive"]
-_SIDES: tuple[_Side, ...] = ("send", "receive")
+_SIDES: tuple[Literal["send", "receive"], ...] = ("send", "receive")
 
 N = TypeVar("N", int, float)
 
@@ -173,23 +172,21 @@ class ControlLine:
         return OutOfStep(f"rank {disagreement.peer} {difference}")
 
     def _send(self, message: bytes, peer: int, tag: int = 0) -> Posted:
+        """Only untagged messages are matched by their order, so only those are numbered."""
+        sent, data = self._activity.headers_sent, bytearray(message)
+        sent[peer] += not tag
         if probes.transfer_listeners:
-            probes.record(probes.Transfer("control", {peer: len(message)}, {}, 0, "control"))
-        return self._post(bytearray(message), peer, tag, "receive")
+            probes.record(probes.Transfer("control", {peer: len(data)}, {}, 0, "control"))
+        self._activity.needs = self._unnumbered[peer, "receive"]
+        work = self._gloo.send([torch.frombuffer(data, dtype=torch.uint8)], self._index[peer], tag)
+        return Posted(work, Need(peer, "receive", None if tag else sent[peer]), data)
 
     def _receive(self, size: int, peer: int, tag: int = 0) -> Posted:
-        return self._post(bytearray(size), peer, tag, "send")
-
-    def _post(self, data: bytearray, peer: int, tag: int, peer_must: _Side) -> Posted:
-        activity, is_send = self._activity, peer_must == "receive"
-        (need,) = activity.needs = self._unnumbered[peer, peer_must]
-        if not tag:  # only these are matched by their order, and so can prove a deadlock
-            counts = activity.headers_sent if is_send else activity.headers_asked
-            counts[peer] += 1
-            need = Need(peer, peer_must, counts[peer])
-        start = self._gloo.send if is_send else self._gloo.recv
-        work = start([torch.frombuffer(data, dtype=torch.uint8)], self._index[peer], tag)
-        return Posted(work, need, data)
+        asked, data = self._activity.headers_asked, bytearray(size)
+        asked[peer] += not tag
+        self._activity.needs = self._unnumbered[peer, "send"]
+        work = self._gloo.recv([torch.frombuffer(data, dtype=torch.uint8)], self._index[peer], tag)
+        return Posted(work, Need(peer, "send", None if tag else asked[peer]), data)
 
 
 def _unpack_pair(pair: bytearray) -> tuple[Header, Header]:
