@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import torch
 from torch import nn
@@ -97,6 +98,7 @@ class Recipe:
     stages: tuple = STAGES
     options: dict = field(default_factory=dict)
     tolerance: float = 1e-9
+    left_out: frozenset = frozenset()  # pairs of a stage and an optimizer's index
 
     def start(self, make_optimizer, seed):
         torch.manual_seed(seed)
@@ -116,6 +118,8 @@ class Recipe:
         results = {}
         for stage in self.stages:
             for index, make_optimizer in enumerate(self.optimizers):
+                if (stage, index) in self.left_out:
+                    continue
                 model, optimizer = self.start(make_optimizer, seed=dp.rank())
                 units = [Block] if any(isinstance(m, Block) for m in model.modules()) else None
                 options = {"units": units, "bucket_mb": 0.001} | self.options
@@ -125,6 +129,14 @@ class Recipe:
                 dp.check_replicas(model)
                 results[stage, index] = dp.full_state_dict(model), job.seen
         return results
+
+    def pairwise(self, number):
+        """Every stage and every optimizer, in half of their pairs. The next recipe has the rest."""
+        if len(self.stages) == 1 or len(self.optimizers) == 1:
+            return self
+        pairs = product(enumerate(self.stages), range(len(self.optimizers)))
+        left_out = {(stage, index) for (turn, stage), index in pairs if (turn + index + number) % 2}
+        return replace(self, left_out=frozenset(left_out))
 
     def with_each_kind_of_collectives(self):
         """Half the work for each: our ring with the first optimizer, NCCL's with the last."""

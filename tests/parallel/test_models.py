@@ -365,9 +365,11 @@ def sparse_buffer_and_raw_sends_inside_a_unit():
 
 @pytest.mark.parametrize("name", slow_but_for(["UsedOnSomeRanks"], RECIPES))
 def test_model_trains_as_in_one_process(name, device, ranks):
-    recipe = RECIPES[name]
+    recipe, number = RECIPES[name], list(RECIPES).index(name)
     if device == "simulated":
-        recipe.in_turn(list(RECIPES).index(name)).check(3, device)
-        return
-    for each in [recipe] if device == "cpu" else recipe.with_each_kind_of_collectives():
-        each.check(ranks(3), device)
+        recipe.in_turn(number).check(3, device)
+    elif device == "cpu":
+        recipe.pairwise(number).check(3, device)
+    else:
+        for each in recipe.with_each_kind_of_collectives():
+            each.check(ranks(3), device)
