@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import os
 import sys
 import sysconfig
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 from typing import NamedTuple
@@ -65,12 +68,26 @@ def call_site() -> CallSite | None:
     may_be_autograds = own is None and not thread_context.in_job
     if may_be_autograds and (main := threading.main_thread().ident) != threading.get_ident():
         # On a GPU, hooks run on autograd's thread while the main one waits in `backward()`.
-        own, _ = _innermost(frame_of(main))
+        with reading_other_threads():
+            own, _ = _innermost(frame_of(main))
     return own or thread_context.submitted_at or library
 
 
+@contextmanager
+def reading_other_threads() -> Iterator[None]:
+    """Python 3.11 may collect garbage while it makes a frame's object. If that lets go of the GIL,
+    as freeing a tensor does, the frame's thread moves on and the process crashes."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def frame_of(thread: int | None) -> FrameType | None:
-    """Where another thread is now."""
+    """Where another thread is now. Call it, and walk from there, in `reading_other_threads`."""
     return sys._current_frames().get(thread or 0)
 
 

@@ -15,6 +15,7 @@ from dpcourse.callsite import (
     CallSite,
     frame_of,
     is_users,
+    reading_other_threads,
     short_path,
     threads_not_started_by_python,
 )
@@ -45,6 +46,7 @@ class Frame(NamedTuple):
         return CallSite(self.file, self.line)
 
 
+@reading_other_threads()
 def stack_through_backward(thread: int) -> tuple[Frame, ...]:
     """A live stack, outermost first. On a GPU, it goes on in the thread that runs the hooks."""
     stack = _frames_of(frame_of(thread))
