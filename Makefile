@@ -14,8 +14,8 @@
 GPU_PYTHON := $(or $(PYTHON),$(wildcard .venv/bin/python),python3)
 PYTHON ?= python3
 PY := .venv/bin/python
-# Ranks spend much of their time waiting for each other, so it takes three tests to fill two cores.
-PYTEST := $(PY) -m pytest -n 3 --dist worksteal
+# Ranks spend much of their time waiting for each other, so two tests at a time fit in two cores.
+PYTEST := $(PY) -m pytest -n 2 --dist worksteal
 NBVAL := $(PYTEST) --dist loadscope --nbval-lax --nbval-current-env notebooks
 HOSTGPU := $(PY) -m tests.hostgpu
 # The tests start hundreds of interpreters, and each would compile the package again.

@@ -96,7 +96,8 @@ BUGS = {
 @pytest.mark.parametrize("cause", BUGS)
 def test_a_planted_bug_is_found_with_its_cause_and_line(cause, script):
     line, *edited = BUGS[cause]
-    report = verify(script(*edited), seconds=1)
+    seconds = 3 if cause == "samples overlap" else 1  # which shows only in a whole epoch
+    report = verify(script(*edited), seconds=seconds)
     first, *others = report.findings.values()
     assert cause in first.cause and line in text_of(first.line), report
     assert all("because" in each.cause for each in others), report
