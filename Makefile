@@ -18,7 +18,7 @@ PY := .venv/bin/python
 PYTEST := $(PY) -m pytest -n 2 --dist worksteal
 NBVAL := $(PYTEST) --dist loadscope --nbval-lax --nbval-current-env notebooks
 HOSTGPU := $(PY) -m tests.hostgpu
-# The tests start hundreds of interpreters, and each would compile the package again.
+# The tests start many interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 TORCH_RANGE := $(shell grep -o 'torch>=[^"]*' pyproject.toml)
 

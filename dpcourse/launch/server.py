@@ -39,7 +39,7 @@ class Server:
         self.settings = _start_settings(spec)
         self._socket, theirs = socket_pair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        # Collecting garbage while torch is imported would make that take a quarter longer.
+        # Imports leave little garbage, so collecting during them would only take time.
         serving = f"s.serve({theirs.fileno()}, preload={spec.fork})"
         statement = f"import gc; gc.disable(); import {__name__} as s; {serving}"
         with theirs:

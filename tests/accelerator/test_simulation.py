@@ -1,5 +1,6 @@
 """Each of NCCL's rules, broken on purpose: gloo forgives it, and the simulation does not."""
 
+import cProfile
 import threading
 
 import pytest
@@ -257,6 +258,16 @@ def test_ranks_that_issue_on_two_groups_in_different_orders(second):
 
     with pytest.raises(dp.RankError, match="same order"):
         run_cpu(work, world_size=len(second), strict=True, timeout=20)
+
+
+def test_a_rank_can_be_profiled():
+    def work():
+        with cProfile.Profile() as profile:
+            torch.ones(2).add(1)
+            sorted([])
+        return [str(entry.code) for entry in profile.getstats()]
+
+    assert any("sorted" in name for name in dp.run(work, world_size=1, device="simulated")[0])
 
 
 def test_a_misspelt_switch_is_refused(monkeypatch):

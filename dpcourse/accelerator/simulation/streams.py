@@ -60,6 +60,10 @@ class Event:
         return 1000 * (end.time - self.time)
 
 
+class _PerThread(threading.local):
+    stream: Stream | None = None
+
+
 class Streams:
     """All of one device's."""
 
@@ -68,11 +72,11 @@ class Streams:
         self.finished: dict[Stream, int] = {}  # as far as the host knows
         self.listeners: list[list[HostWait]] = []
         self._default = Stream(self, "compute")
-        self._thread = threading.local()
+        self._thread = _PerThread()
 
     @property
     def current(self) -> Stream:
-        return getattr(self._thread, "stream", self._default)
+        return self._thread.stream or self._default
 
     @contextmanager
     def using(self, stream: Stream) -> Iterator[None]:

@@ -107,14 +107,22 @@ def enforcing(exercise: Exercise, file: str) -> Iterator[None]:
 def made_by(file: str, frame: FrameType | None) -> bool:
     """Whether a call is the answer's own, and not one for the package, an import or a warning."""
     while frame is not None:
-        if not _among(*_named(frame), _GO_BETWEENS):
-            # A grader's call counts too: the answer may have given its name to another's function.
-            if frame.f_code.co_filename == file or _among(*_named(frame), [_GRADING]):
-                return True
-            if _among(*_named(frame), (dpcourse, importlib, warnings)):
-                return False
+        if frame.f_code.co_filename == file:
+            return True
+        if (verdict := _calls_for_the_answer(*_named(frame))) is not None:
+            return verdict
         frame = frame.f_back
     return False
+
+
+@functools.cache
+def _calls_for_the_answer(module: str, function: str) -> bool | None:
+    """None if that depends on who called it."""
+    if _among(module, function, _GO_BETWEENS):
+        return None
+    if _among(module, function, [_GRADING]):  # the answer may have given its name to another's code
+        return True
+    return False if _among(module, function, (dpcourse, importlib, warnings)) else None
 
 
 def _named(frame: FrameType) -> tuple[str, str]:
