@@ -1,7 +1,9 @@
+import gc
 import os
 import signal
 
 import pytest
+import torch
 
 from dpcourse.accelerator.device import count_gpus
 
@@ -11,6 +13,12 @@ SHARED_GPU = os.environ.get("DPCOURSE_SHARE_GPU") == "1"
 def pytest_configure():
     # A script's background job starts with interrupts ignored, and some tests send one.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # After each operation, torch's idle threads spin on the cores that the ranks need.
+    torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all that the tests have imported
 
 
 @pytest.fixture(

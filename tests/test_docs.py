@@ -14,17 +14,22 @@ from dpcourse.cli import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+RUN_EACH = """
+import os, runpy, sys
+for script in sys.argv[1:]:
+    os.chdir(os.path.dirname(script))
+    runpy.run_path(script, run_name="__main__")
+"""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", ["own-models", "checkpoints", "data", "launching", "communication", "measuring"]
-)
-def test_a_pages_examples_run_in_order(page, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
-    assert examples
-    (tmp_path / "examples.py").write_text("\n".join(examples))
-    subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, check=True)
+def test_each_pages_examples_run_in_order(tmp_path):
+    for page in ("own-models", "checkpoints", "data", "launching", "communication", "measuring"):
+        examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text())
+        assert examples
+        (tmp_path / page).mkdir()
+        (tmp_path / page / "examples.py").write_text("\n".join(examples))
+    subprocess.run([sys.executable, "-c", RUN_EACH, *sorted(tmp_path.glob("*/*.py"))], check=True)
 
 
 @pytest.mark.parametrize(

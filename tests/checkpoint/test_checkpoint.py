@@ -18,9 +18,8 @@ FORMAT_1 = Path(__file__).parent / "checkpoint_format_1"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "optimizer", [pytest.param("SGD", marks=pytest.mark.not_simulated), "AdamW"]
-)
+@pytest.mark.not_simulated
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
 def test_from_any_stage_on_four_ranks_to_any_on_three(tmp_path, optimizer, device, ranks):
     layouts = [*LAYOUTS, {"stage": 3, "shard_size": 2, "bucket_mb": 0}]
 

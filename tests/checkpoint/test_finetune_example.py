@@ -5,7 +5,11 @@ import json
 import random
 import re
 import runpy
+import sys
 from argparse import Namespace
+from contextlib import chdir, redirect_stdout
+from functools import partial
+from io import StringIO
 from pathlib import Path
 
 import pytest
@@ -52,15 +56,32 @@ def folder(tmp_path, tokenizer):
     return tmp_path
 
 
-def run_example(folder, data, ranks, *options):
+def from_a_shell(arguments, folder, ranks):
     torchrun = (
         f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
     )
-    command = [*torchrun.split() * (ranks > 1), EXAMPLE, data, "run", *options]
-    common = ["--model", folder / "base", "--batch", 9, "--micro-batch", 2]
-    with python(*command, *common, cwd=folder, prefix=isolation()) as process:
+    command = [*torchrun.split() * (ranks > 1), EXAMPLE, *arguments]
+    with python(*command, cwd=folder, prefix=isolation()) as process:
         output = process.communicate()[0]
     assert process.returncode == 0, output
+    return output
+
+
+def on_forked_ranks(arguments, folder, ranks):
+    """These start in half the time."""
+
+    def work():
+        sys.argv[1:] = map(str, arguments)
+        with chdir(folder), redirect_stdout(StringIO()) as output:
+            runpy.run_path(str(EXAMPLE), run_name="__main__")
+        return output.getvalue()
+
+    return dp.run(work, world_size=ranks, device="cpu")[0]
+
+
+def run_example(folder, data, start, *options):
+    common = ["--model", folder / "base", "--batch", 9, "--micro-batch", 2]
+    output = start([data, "run", *options, *common], folder)
     found = re.findall(r"step (\d+): (.*loss) (\S+)", output)
     return {(int(step), kind): float(value) for step, kind, value in found}
 
@@ -103,18 +124,22 @@ def in_one_process(
 
 
 @pytest.mark.parametrize(
-    ("lora", "precision", "sizes", "tolerance", "is_chat"),
-    [(None, "fp64", (3, 1), 2e-6, True), (2, "bf16", (1, 3), 2e-3, False)],
+    ("lora", "precision", "launcher", "sizes", "tolerance", "is_chat"),
+    [
+        (None, "fp64", on_forked_ranks, (3, 1), 2e-6, True),
+        (2, "bf16", from_a_shell, (1, 3), 2e-3, False),
+    ],
 )
 def test_it_resumes_on_other_ranks_and_its_export_opens(
-    folder, lora, precision, sizes, tolerance, is_chat
+    folder, lora, precision, launcher, sizes, tolerance, is_chat
 ):
     lines = (folder / "lines.txt").read_text("utf-8-sig").strip().split("\n")
     chat = write(folder / "chat.txt", *({"prompt": "a b", "completion": line} for line in lines))
     data, new_lr = (chat, ["--lr", 0.03]) if is_chat else ("lines.txt", [])
     options = ["--precision", precision, *["--lora", lora] * bool(lora)]
-    losses = run_example(folder, data, sizes[0], "--steps", 3, "--lr", 0.01, *options)
-    resumed = run_example(folder, data, sizes[1], "--steps", 6, *new_lr, *options)
+    first, second = (partial(launcher, ranks=size) for size in sizes)
+    losses = run_example(folder, data, first, "--steps", 3, "--lr", 0.01, *options)
+    resumed = run_example(folder, data, second, "--steps", 6, *new_lr, *options)
     assert list(resumed)[:2] == [(3, "held-out loss"), (4, "loss")]
     losses |= resumed
 

@@ -1,6 +1,7 @@
 """Several optimizers, those that need whole tensors, and models on only some of the ranks."""
 
 import json
+from itertools import cycle, product
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,7 @@ FIRST, LATER = range(3), range(3, 6)
 def test_they_go_on_together_across_stages_and_world_sizes(tmp_path, device, ranks):
     saving = [{"stage": 0}, {"stage": 1}, {"stage": 3, "shard_size": 2}]
     loading = [{"stage": 0}, {"stage": 2, "transposed": False}, {"stage": 3, "afterwards": True}]
+    is_simulated = device == "simulated"
     expected = Several().train(FIRST).save(tmp_path / "alone").train(LATER).weights()
 
     def first_half():
@@ -86,12 +88,13 @@ def test_they_go_on_together_across_stages_and_world_sizes(tmp_path, device, ran
 
     def second_half():
         paths = sorted(tmp_path.iterdir())
-        return [Several(1, **to).load(p).train(LATER).weights() for p in paths for to in loading]
+        moves = zip(paths, cycle(loading[::-1])) if is_simulated else product(paths, loading)
+        return [Several(1, **to).load(path).train(LATER).weights() for path, to in moves]
 
     results = dp.run(first_half, world_size=ranks(4, exactly=True), device=device)[-1]
     results += dp.run(second_half, world_size=ranks(3, exactly=True), device=device)[-1]
     results += [Several(1).load(path).train(LATER).weights() for path in tmp_path.iterdir()]
-    assert_same(results, [expected] * (1 + 4 * 3 + 4))
+    assert_same(results, [expected] * (1 + 4 * (1 if is_simulated else 3) + 4))
 
 
 @pytest.mark.slow

@@ -160,6 +160,7 @@ def peaks(tmp_path):
         assert max(by_phase.values()) < 0.75 * whole_mb, by_phase
 
 
+@pytest.mark.not_simulated
 def test_against_one_process(tmp_path, device, ranks):
     """The scenarios share their ranks, which take seconds to import transformers."""
     scenarios = [whole_models(tmp_path), lora(tmp_path)]

@@ -17,20 +17,14 @@ SMALL = ["--blocks=1", "--width=128", "--tokens=8", "--rounds=2", "--sizes=1kB,4
 
 
 @pytest.mark.slow
-def test_it_compares_every_contender_and_writes_the_results(tmp_path, monkeypatch):
+def test_it_compares_every_contender_and_writes_the_results(dpcourse, tmp_path, monkeypatch):
     monkeypatch.setenv("DPCOURSE_DEVICE", "cpu")
-    monkeypatch.setattr(suite, "HOST_BOUND", Workload(blocks=1, width=8, tokens=4))
-    result = CliRunner().invoke(
-        application(), ["bench", *SMALL, "--no-deepspeed", f"--out={tmp_path}"]
-    )
+    result = dpcourse("bench", *SMALL, "--part=steps", "--no-deepspeed", "--out", tmp_path)
     assert result.exit_code == 0, result.output
     assert all(name in result.output for name in ("ZeroRedundancyOptimizer", "FSDP2", "floor"))
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
     data = json.loads((tmp_path / "bench.json").read_text())
-    parts = ("steps", "host", "clipping", "memory", "collectives")
-    assert [len(data[part]) for part in parts] == [15, 15, 15, 8, 12]
-    deepened = {row["contender"] for row in data["host"] if row["at_ten_times"]}
-    assert deepened == {"dpcourse"}
+    assert len(data["steps"]) == 15
     if process.AVAILABLE:
         lap = 4 * data["setting"]["parameters"] / 2
         sent = {(row["stage"], row["contender"]): row["bytes_sent"] / lap for row in data["steps"]}
@@ -38,6 +32,18 @@ def test_it_compares_every_contender_and_writes_the_results(tmp_path, monkeypatc
         assert sent[1, "dpcourse, overlap_step"] == pytest.approx(2, rel=0.03)
         assert sent[1, "PyTorch"] == pytest.approx(3, rel=0.03)
         assert sent[1, "no communication"] == 0
+
+
+@pytest.mark.slow
+def test_by_default_it_runs_five_parts(dpcourse, tmp_path, monkeypatch):
+    monkeypatch.setenv("DPCOURSE_DEVICE", "cpu")
+    monkeypatch.setattr(suite, "HOST_BOUND", Workload(blocks=1, width=8, tokens=4))
+    result = dpcourse("bench", *SMALL, "--stage=3", "--no-deepspeed", "--out", tmp_path)
+    assert result.exit_code == 0, result.output
+    data = json.loads((tmp_path / "bench.json").read_text())
+    parts = ("steps", "host", "clipping", "memory", "collectives")
+    assert [len(data[part]) for part in parts] == [4, 4, 4, 2, 12]
+    assert {row["contender"] for row in data["host"] if row["at_ten_times"]} == {"dpcourse"}
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ class Recipe:
     def with_each_kind_of_collectives(self):
         """Half the work for each: our ring with the first optimizer, NCCL's with the last."""
         return [
-            replace(self, optimizers=(optimizer,), options=self.options | {"collectives": kind})
+            replace(self, optimizers=(optimizer,), options={"collectives": kind} | self.options)
             for kind, optimizer in (("ring", self.optimizers[0]), ("native", self.optimizers[-1]))
         ]
 
@@ -150,6 +150,13 @@ class Recipe:
         *earlier, last = self.stages
         stages = (earlier[number % len(earlier)], last) if earlier else (last,)
         return replace(self.with_each_kind_of_collectives()[number % 2], stages=stages)
+
+    def check_in_turn(self, number, device, ranks):
+        """As one of several recipes, which share the combinations between them."""
+        if device == "simulated":  # a race needs no third rank
+            self.in_turn(number).check(2, device)
+        else:
+            self.pairwise(number).check(ranks(3), device)
 
     def check(self, size=3, device="cpu", **launch):
         expected = [self.in_one_process(make, size) for make in self.optimizers]

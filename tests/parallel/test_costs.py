@@ -160,7 +160,12 @@ def test_hybrid_gathers_stay_inside_the_shard_group(device, ranks):
     ("dtypes", "weight", "gradient"),
     [
         ({}, 4, 4),
-        ({"compute_dtype": torch.bfloat16, "grad_dtype": torch.bfloat16}, 2, 2),
+        pytest.param(
+            {"compute_dtype": torch.bfloat16, "grad_dtype": torch.bfloat16},
+            2,
+            2,
+            marks=pytest.mark.not_simulated,
+        ),
     ],
     ids=["fp32", "bf16"],
 )
@@ -330,9 +335,9 @@ needs_linux = pytest.mark.skipif(not process.AVAILABLE, reason="reads Linux's /p
 
 @pytest.mark.slow
 @needs_linux
-@pytest.mark.parametrize("stage", [1, 3])  # between them they have every kind of buffer
-def test_resident_memory_is_within_the_formula(stage):
-    workload = Workload(blocks=32, tokens=4, unused_parameter=True)
+@pytest.mark.parametrize(("stage", "width"), [(1, 320), (3, 512)])  # every kind of buffer
+def test_resident_memory_is_within_the_formula(stage, width):
+    workload = Workload(blocks=32, width=width, tokens=4, unused_parameter=True)
     peaks = dp.run(
         footprint.peak_bytes, workload, "dpcourse", stage, True, world_size=4, device="cpu"
     )

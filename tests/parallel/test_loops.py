@@ -398,11 +398,7 @@ def compiled(job):
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 @pytest.mark.parametrize("name", slow_but_for(["closures_and_step_hooks"], RECIPES))
 def test_loop_trains_as_in_one_process(name, device, ranks):
-    recipe, number = RECIPES[name], list(RECIPES).index(name)
-    if device == "simulated":
-        recipe.in_turn(number).check(2, device)
-    else:
-        recipe.pairwise(number).check(ranks(3), device)
+    RECIPES[name].check_in_turn(list(RECIPES).index(name), device, ranks)
 
 
 def test_the_model_keeps_its_class_names_and_attributes():

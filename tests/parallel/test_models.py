@@ -365,11 +365,8 @@ def sparse_buffer_and_raw_sends_inside_a_unit():
 
 @pytest.mark.parametrize("name", slow_but_for(["UsedOnSomeRanks"], RECIPES))
 def test_model_trains_as_in_one_process(name, device, ranks):
-    recipe, number = RECIPES[name], list(RECIPES).index(name)
-    if device == "simulated":
-        recipe.in_turn(number).check(3, device)
-    elif device == "cpu":
-        recipe.pairwise(number).check(3, device)
-    else:
-        for each in recipe.with_each_kind_of_collectives():
+    if device == "cuda":
+        for each in RECIPES[name].with_each_kind_of_collectives():
             each.check(ranks(3), device)
+    else:
+        RECIPES[name].check_in_turn(list(RECIPES).index(name), device, ranks)

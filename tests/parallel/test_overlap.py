@@ -40,7 +40,7 @@ def test_it_trains_as_in_one_process(name, device, ranks):
     recipe = replace(RECIPES[name], stages=(1, 2, 3), options={"overlap_step": True})
     if name != "reads_and_writes":
         recipe = replace(recipe, stages=(2,), optimizers=(sgd,))
-    recipe.check(ranks(3), device)
+    recipe.pairwise(0).check(ranks(2 if device == "simulated" else 3), device)
 
 
 def held_up(collectives, name, label):

@@ -84,7 +84,7 @@ RECIPES = {
 
 @pytest.mark.parametrize("name", slow_but_for(["moments_edited"], RECIPES))
 def test_it_trains_as_in_one_process(name, device, ranks):
-    RECIPES[name].check(ranks(3), device)
+    RECIPES[name].check_in_turn(list(RECIPES).index(name), device, ranks)
 
 
 def test_an_optimizer_with_a_list_beside_params_is_refused_by_that_lists_name():

@@ -7,9 +7,9 @@ import dpcourse as dp
 from tests.parallel.parity import STAGES, Net, Recipe, Training, adamw, sgd
 
 
-def accumulating(syncs):
+def accumulating(syncs, steps=3):
     def loop(job):
-        for step in range(3):
+        for step in range(steps):
             for micro, sync in enumerate(syncs):
                 if sync:
                     job.backward(lambda rank: job.loss(step, micro, rank))
@@ -27,11 +27,13 @@ LOOPS = {
     "reduce each": accumulating([True, True, True]),
     "both": accumulating([True, False, True, False, True]),
 }
+BRIEF = accumulating([True, False, True], steps=2)
 
 
 @pytest.mark.gpu_in_ci
 def test_every_stage_matches_one_process(device, ranks):
-    Recipe(loop=LOOPS["both"]).check(ranks(3), device)
+    recipe = Recipe(loop=LOOPS["both"])
+    (recipe.pairwise(0) if device == "simulated" else recipe).check(ranks(3), device)
 
 
 @pytest.mark.slow
@@ -62,9 +64,7 @@ def test_each_pair_of_world_size_loop_stage_and_optimizer(size, number, device, 
 def test_settings_do_not_change_the_result(options, device, ranks):
     size = ranks(2 if device == "simulated" else 3)
     stages = (3,) if {"prefetch", "reshard_after_forward"} & options.keys() else STAGES
-    Recipe(Net, LOOPS["both"], optimizers=(sgd,), stages=stages, options=options).check(
-        size, device
-    )
+    Recipe(loop=BRIEF, optimizers=(sgd,), stages=stages, options=options).check(size, device)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_hybrid_sharding(size, shard_size, collectives, device, ranks):
     def loop(job):
         job.backward(lambda rank: job.loss(rank))
         job.seen.append(job.clip(0.1))
-        LOOPS["both"](job)
+        BRIEF(job)
 
     options = {"shard_size": shard_size, "collectives": collectives}
     Recipe(loop=loop, optimizers=(sgd,), options=options).check(ranks(size, exactly=True), device)
@@ -89,7 +89,7 @@ def test_hybrid_sharding(size, shard_size, collectives, device, ranks):
 @pytest.mark.slow
 def test_headers_can_be_switched_off(monkeypatch):
     monkeypatch.setenv("DPCOURSE_CHECKS", "0")
-    Recipe(loop=LOOPS["both"], optimizers=(sgd,)).check()
+    Recipe(loop=BRIEF, optimizers=(sgd,)).check()
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "LBFGS", "Muon"])

@@ -101,10 +101,8 @@ def resume_from_own_state_dict(job):
 @pytest.mark.slow
 def test_whole_tensor_optimizers_train_as_in_one_process(device, ranks):
     optimizers = (partial(torch.optim.Adafactor, lr=0.05), Lars, TakesNormsLate)
-    optimizers = optimizers if device != "simulated" else optimizers[:2]
-    Recipe(Odd, resume_from_own_state_dict, optimizers=optimizers, stages=(1, 2, 3)).check(
-        ranks(3), device
-    )
+    recipe = Recipe(Odd, resume_from_own_state_dict, optimizers=optimizers, stages=(1, 2, 3))
+    recipe.check_in_turn(0, device, ranks)
 
 
 @pytest.mark.slow
@@ -136,7 +134,9 @@ def test_they_work_under_hybrid_sharding_and_with_more_ranks_than_parameters():
     Recipe(lambda: nn.Linear(6, 1), optimizers=(Lars, torch.optim.Adafactor)).check(3)
 
 
-@pytest.mark.parametrize("afterwards", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "afterwards", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.not_simulated])]
+)
 def test_muon_beside_adamw_each_with_its_scheduler(afterwards, device, ranks):
     def train(stage, size):
         model = model_of(Odd, dp.rank())
