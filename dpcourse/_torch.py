@@ -82,9 +82,9 @@ class OperatorMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the guard costs more than a small operator, and nothing compiles in a mode
+    def __init_subclass__(cls) -> None:
+        """In place of torch's own guard against compiling, which costs more than an operator."""
+        never_compiled(cls.__torch_dispatch__)
 
 
 def unseen_by_modes() -> AbstractContextManager[None]:

@@ -270,6 +270,21 @@ def test_a_rank_can_be_profiled():
     assert any("sorted" in name for name in dp.run(work, world_size=1, device="simulated")[0])
 
 
+@pytest.mark.slow
+def test_the_simulation_itself_is_never_compiled():
+    def work():
+        graphs = []
+
+        def backend(graph, _inputs):
+            graphs.append(graph.code)
+            return graph.forward
+
+        torch.compile(torch.nn.Linear(2, 2), backend=backend)(torch.ones(2))
+        return graphs
+
+    assert dp.run(work, world_size=1, device="simulated") == [[]]
+
+
 def test_a_misspelt_switch_is_refused(monkeypatch):
     monkeypatch.setenv("DPCOURSE_STRICT", "yes")
     with pytest.raises(Exception, match="DPCOURSE_STRICT must be 0 or 1"):
