@@ -16,7 +16,8 @@ PYTHON ?= python3
 PY := .venv/bin/python
 # Ranks spend much of their time waiting for each other, so two tests at a time fit in two cores.
 PYTEST := $(PY) -m pytest -n 2 --dist worksteal
-NBVAL := $(PYTEST) --dist loadscope --nbval-lax --nbval-current-env notebooks
+# Idle threads of a notebook's own torch would spin on the cores that its ranks need.
+NBVAL := OMP_WAIT_POLICY=passive $(PYTEST) --dist loadscope --nbval-lax --nbval-current-env notebooks
 HOSTGPU := $(PY) -m tests.hostgpu
 # The tests start many interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -21,6 +21,12 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would go through all that the tests have imported
 
 
+@pytest.fixture(autouse=True, scope="session")
+def folder_for_torchruns_logs(tmp_path_factory):
+    """It would leave one in the temporary folder at each start."""
+    os.environ["PET_LOG_DIR"] = str(tmp_path_factory.mktemp("torchrun"))
+
+
 @pytest.fixture(
     params=[
         "cpu",
