@@ -16,4 +16,4 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: .ci/run
+      - run: PYTHON=python .ci/run
