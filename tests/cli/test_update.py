@@ -5,7 +5,7 @@ import json
 import runpy
 import subprocess
 import sys
-import tarfile
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -51,12 +51,12 @@ def append(path, text):
 def init_as_released(commit, course):
     parts = ["dpcourse", "notebooks", "exercises", "solutions", "docs", "examples"]
     try:
-        archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", "--format=zip", commit])
     except (OSError, subprocess.CalledProcessError):
         pytest.skip(f"needs git, and a clone whose history has release {commit}")
-    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        members = [each for each in tar if each.name.split("/")[0] in parts]
-        tar.extractall(release := course.with_name(commit), members, filter="data")
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        members = [name for name in files.namelist() if name.split("/")[0] in parts]
+        files.extractall(release := course.with_name(commit), members)
     with pytest.MonkeyPatch.context() as patch:
         if (manifest := release / "dpcourse/course/manifest.py").exists():
             its_own = SimpleNamespace(**runpy.run_path(str(manifest)))
