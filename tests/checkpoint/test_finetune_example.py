@@ -68,7 +68,7 @@ def from_a_shell(arguments, folder, ranks):
 
 
 def on_forked_ranks(arguments, folder, ranks):
-    """These start in half the time."""
+    """These need not import torch again."""
 
     def work():
         sys.argv[1:] = map(str, arguments)

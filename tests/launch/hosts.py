@@ -25,7 +25,7 @@ class Host:
     def torchrun(self, arguments, folder, **variables):
         """The agent heads a tree of processes of its own, which all die when it is killed."""
         tree = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", f"--wd={folder}"]
-        python = [sys.executable, "-m", "torch.distributed.run", f"--log-dir={folder}/logs"]
+        python = [sys.executable, "-m", "torch.distributed.run"]
         with (
             (folder / f"{self.name}.log").open("w") as log,
             subprocess.Popen(

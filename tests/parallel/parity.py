@@ -141,7 +141,7 @@ class Recipe:
     def with_each_kind_of_collectives(self):
         """Half the work for each: our ring with the first optimizer, NCCL's with the last."""
         return [
-            replace(self, optimizers=(optimizer,), options={"collectives": kind} | self.options)
+            replace(self, optimizers=(optimizer,), options=self.options | {"collectives": kind})
             for kind, optimizer in (("ring", self.optimizers[0]), ("native", self.optimizers[-1]))
         ]
 
@@ -153,7 +153,7 @@ class Recipe:
 
     def check_in_turn(self, number, device, ranks):
         """As one of several recipes, which share the combinations between them."""
-        if device == "simulated":  # a race needs no third rank
+        if device == "simulated":  # test_stages simulates a third rank
             self.in_turn(number).check(2, device)
         else:
             self.pairwise(number).check(ranks(3), device)
